@@ -1,0 +1,1 @@
+"""Adapter layers, tenant state and the adapter store."""

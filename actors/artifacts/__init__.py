@@ -1,0 +1,1 @@
+"""Object storage and the formats kept in it."""

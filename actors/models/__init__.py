@@ -1,0 +1,1 @@
+"""Hugging Face families on Megatron: configuration, tensor names and shard geometry."""

@@ -1,0 +1,83 @@
+"""A linear map that can carry an adapter, and where a checkpoint keeps its weight."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pissa_serve.clients.errors import InvalidRequestError
+from pissa_serve.clients.schemas.lora import LoraSettings
+
+HEAD = "lm_head"
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    """Where an [out, in] matrix lies within a checkpoint tensor."""
+
+    tensor: str
+    index: int | None = None
+    """Its position along the first axis of a 3-D tensor of fused experts."""
+    first_output: int = 0
+    """Its first output feature, where it shares the tensor with another matrix (gate and up)."""
+    transposed: bool = False
+    """Whether the tensor holds [in, out]."""
+
+    def region(self, outputs: range, inputs: range) -> tuple[int | slice, ...]:
+        """The index into the tensor that selects these features, in the tensor's own axis order."""
+        rows = slice(self.first_output + outputs.start, self.first_output + outputs.stop)
+        columns = slice(inputs.start, inputs.stop)
+        matrix = (columns, rows) if self.transposed else (rows, columns)
+        return matrix if self.index is None else (self.index, *matrix)
+
+
+@dataclass(frozen=True, slots=True)
+class Projection:
+    """One projection as Hugging Face sees it: `q_proj`, or expert 7's `up_proj`, never a fused pair."""
+
+    name: str
+    """The module path. Routed experts are `….experts.{e}.{gate,up,down}_proj` in every family."""
+    out_features: int
+    in_features: int
+    stored: Stored
+    layer: int | None
+    expert: int | None = None
+
+    @property
+    def target(self) -> str:
+        return self.name.rpartition(".")[2]
+
+    def matches(self, target: str) -> bool:
+        return f".{self.name}".endswith(f".{target}")
+
+    def rank_under(self, settings: LoraSettings) -> int:
+        return settings.expert_rank if self.expert is not None and settings.expert_rank else settings.rank
+
+
+def select_projections(projections: Sequence[Projection], settings: LoraSettings) -> list[Projection]:
+    """The projections that the settings name. A setting that would have no effect is refused."""
+    chosen = [p for p in projections if p.name != HEAD]
+    if settings.targets is not None:
+        for target in settings.targets:
+            if not any(p.matches(target) for p in projections):
+                known = ", ".join(dict.fromkeys(p.target for p in projections))
+                raise InvalidRequestError(f"The model has no projection named {target!r}. It has: {known}.")
+        chosen = [p for p in projections if any(p.matches(target) for target in settings.targets)]
+    if settings.layers is not None:
+        layers = set(settings.layers)
+        if missing := layers - {p.layer for p in chosen}:
+            last = max(p.layer or 0 for p in projections)
+            raise InvalidRequestError(
+                f"Layer {min(missing)} has no targeted projection. The model's layers are 0 to {last}."
+            )
+        chosen = [p for p in chosen if p.layer is None or p.layer in layers]
+        for target in settings.targets or ():
+            if not any(p.matches(target) for p in chosen):
+                raise InvalidRequestError(f"None of the chosen layers has a projection named {target!r}.")
+    if settings.expert_rank is not None and all(p.expert is None for p in chosen):
+        raise InvalidRequestError("An expert rank was given, but no expert is targeted.")
+    for p in chosen:
+        if (rank := p.rank_under(settings)) > min(p.out_features, p.in_features):
+            raise InvalidRequestError(
+                f"Rank {rank} is too large for {p.name}, which is {p.out_features}×{p.in_features}. "
+                f"Choose at most {min(p.out_features, p.in_features)}, or leave that projection out."
+            )
+    return chosen

@@ -1,0 +1,1 @@
+"""The producer: plan, decompose, write, verify."""

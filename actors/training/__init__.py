@@ -1,0 +1,1 @@
+"""Packing, losses and the training step."""

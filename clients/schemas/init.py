@@ -1,0 +1,50 @@
+"""An init job's request, plan and progress."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from pissa_serve.clients.schemas.base import Answer, DType, Location, Seed
+from pissa_serve.clients.schemas.layout import Layout, LayoutOptions
+from pissa_serve.clients.schemas.lora import LoraSettings
+
+
+class InitRequest(LayoutOptions, LoraSettings):
+    """Split a model into a residual, an adapter and a step-zero checkpoint."""
+
+    model: Location = Field(description="A Hub id, a folder or an s3:// prefix.")
+    revision: str | None = Field(None, min_length=1, max_length=200, description="A Hub branch, tag or commit.")
+    output: Location | None = Field(None, description="A folder or an s3:// prefix. Default: the server's store.")
+    dtype: DType | None = Field(None, description="The residual's dtype. Default: the checkpoint's.")
+    adapter_dtype: DType = "float32"
+    expert_format: Literal["per-expert", "fused"] = Field("per-expert", description="How expert adapters are written.")
+    seed: Seed = 0
+    verify: bool = Field(True, description="Compare residual + adapter with the source before publishing.")
+
+
+class MatrixGroup(Answer):
+    """Targeted matrices of one name and shape."""
+
+    target: str
+    out_features: int
+    in_features: int
+    rank: int
+    count: int
+
+
+class InitEstimate(Answer):
+    """What a job would do: the answer to a dry run."""
+
+    layout: Layout
+    matrices: tuple[MatrixGroup, ...]
+    solve_bytes_per_rank: int = Field(description="Working memory of a rank, above its idle size.")
+    verify_bytes_per_rank: int = Field(description="Memory that verification needs on a rank; 0 without it.")
+    bytes_to_write: int
+
+
+class Progress(Answer):
+    """How far a running job has come within its current stage."""
+
+    stage: Literal["planning", "downloading", "starting", "decomposing", "writing", "verifying", "publishing"]
+    done: int = 0
+    total: int = 0

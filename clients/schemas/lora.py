@@ -1,0 +1,36 @@
+"""The shape of an adapter: the same for an init job and for a tenant."""
+
+import math
+from typing import Annotated
+
+from pydantic import Field, StringConstraints
+
+from pissa_serve.clients.schemas.base import Schema
+
+LoraRank = Annotated[int, Field(ge=1, le=65536)]
+Target = Annotated[str, StringConstraints(min_length=1, max_length=200)]
+Layer = Annotated[int, Field(ge=0)]
+
+
+class LoraSettings(Schema):
+    """Which projections get an adapter, at what rank and scale."""
+
+    rank: LoraRank
+    alpha: float | None = Field(None, ge=1e-6, le=1e6, description="Default: the rank.")
+    rslora: bool = Field(False, description="Scale by alpha/√rank in place of alpha/rank.")
+    targets: tuple[Target, ...] | None = Field(
+        None,
+        min_length=1,
+        max_length=256,
+        description="Projection names, such as q_proj. Default: every projection but routers and the output head.",
+    )
+    layers: tuple[Layer, ...] | None = Field(
+        None, min_length=1, max_length=4096, description="Layer numbers, from 0. Default: all."
+    )
+    expert_rank: LoraRank | None = Field(None, description="Rank of each routed expert's adapter. Default: the rank.")
+
+    @property
+    def scale(self) -> float:
+        """s in `W + s·B·A`. Experts share it, whatever their rank."""
+        alpha = self.rank if self.alpha is None else self.alpha
+        return alpha / (math.sqrt(self.rank) if self.rslora else self.rank)

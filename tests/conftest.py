@@ -1,0 +1,20 @@
+"""Keeps all test traffic on loopback, and registers the shared fixtures."""
+
+import os
+
+from hypothesis import settings
+
+os.environ.update(
+    GLOO_SOCKET_IFNAME="lo",
+    AWS_EC2_METADATA_DISABLED="true",
+    RAY_USAGE_STATS_ENABLED="0",
+    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_HUB_DISABLE_PROGRESS_BARS="1",
+)
+os.environ.pop("RAY_ADDRESS", None)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
+settings.load_profile("seeded")
+
+pytest_plugins = []

@@ -1,0 +1,5 @@
+"""What the test ranks' fork server imports once."""
+
+import peft  # noqa: F401
+import pytest  # noqa: F401
+import torch  # noqa: F401

@@ -1,0 +1,68 @@
+"""Run a function on several real gloo ranks.
+
+Ranks are forked from one server process that has done the slow imports, so a group starts in a fraction of a second.
+"""
+
+import multiprocessing
+import os
+import pickle
+import tempfile
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import wait
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["tests.rank_imports"])
+
+
+def run_ranks(count, function, *args, **kwargs):
+    """Call a module-level function on `count` ranks and return their results. The first failure is raised."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "call").write_bytes(pickle.dumps((function, args, kwargs)))
+        (folder / "environment").write_bytes(pickle.dumps(dict(os.environ)))
+        processes = [CONTEXT.Process(target=_rank_main, args=(rank, count, folder)) for rank in range(count)]
+        try:
+            for process in processes:
+                process.start()
+            running = {process.sentinel: rank for rank, process in enumerate(processes)}
+            results = {}
+            while running:
+                for sentinel in wait(running):
+                    rank = running.pop(sentinel)
+                    results[rank] = _outcome(folder, rank)
+            return [results[rank] for rank in range(count)]
+        finally:
+            for process in processes:
+                if process.pid is not None:
+                    process.kill()
+                    process.join()
+
+
+def _outcome(folder, rank):
+    result = folder / f"result-{rank}"
+    if result.exists():
+        return pickle.loads(result.read_bytes())
+    errors = sorted(folder.glob("error-*"), key=lambda path: path.stat().st_mtime_ns)
+    raise pickle.loads(errors[0].read_bytes()) if errors else AssertionError(f"rank {rank} died")
+
+
+def _rank_main(rank, count, folder):
+    torch.set_num_threads(1)
+    try:
+        os.environ.update(pickle.loads((folder / "environment").read_bytes()))
+        dist.init_process_group(
+            "gloo", init_method=f"file://{folder}/store", rank=rank, world_size=count, timeout=timedelta(minutes=5)
+        )
+        function, args, kwargs = pickle.loads((folder / "call").read_bytes())
+        name, outcome = f"result-{rank}", pickle.dumps(function(*args, **kwargs))
+        dist.barrier()
+    except BaseException as error:
+        error.add_note(f"On rank {rank}:\n{traceback.format_exc()}")
+        name, outcome = f"error-{rank}", pickle.dumps(error)
+    (folder / f"partial-{rank}").write_bytes(outcome)
+    (folder / f"partial-{rank}").rename(folder / name)
