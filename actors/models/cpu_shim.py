@@ -1,0 +1,79 @@
+"""Lets megatron-core run where there is no GPU.
+
+Megatron asks `torch.cuda` for the device, streams and random state even when its tensors are on the CPU, and uses two
+collectives in forms that gloo refuses. Only rank processes without a GPU install this, before they import Megatron.
+"""
+
+import contextlib
+import functools
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+
+class _NoStream:
+    """Stands in for a stream and for its events: on the CPU everything has already finished."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def wait_stream(self, other: object) -> None:
+        pass
+
+    def synchronize(self) -> None:
+        pass
+
+    def record_event(self) -> "_NoStream":
+        return self
+
+
+@functools.cache
+def install() -> None:
+    # Megatron compiles small fusions on first use, which on the CPU takes longer than they can ever save.
+    os.environ.setdefault("TORCH_COMPILE_DISABLE", "1")
+    stream = _NoStream()
+    replacements = {
+        "current_device": lambda: torch.device("cpu"),
+        "synchronize": lambda device=None: None,
+        "Stream": _NoStream,
+        "current_stream": lambda device=None: stream,
+        "stream": lambda stream: contextlib.nullcontext(),
+        "is_current_stream_capturing": lambda: False,
+    }
+    # torch's own lazily imported modules must see the real torch.cuda.
+    import torch._dynamo
+
+    for name, replacement in replacements.items():
+        setattr(torch.cuda, name, replacement)
+    _widen_gloo()
+
+    from megatron.core.tensor_parallel import random
+    from megatron.core.transformer.moe import moe_utils
+
+    # Sequence parallelism forks the CUDA generator, for dropout, which a frozen base never applies.
+    random.CudaRNGStatesTracker.fork = lambda self, name=None: contextlib.nullcontext()
+    if not hasattr(moe_utils, "te_general_gemm"):  # 0.16 leaves it undefined without Transformer Engine
+        moe_utils.te_general_gemm = None
+
+
+def _widen_gloo() -> None:
+    all_to_all_single, all_gather = dist.all_to_all_single, dist.all_gather
+
+    def with_listed_splits(
+        output: torch.Tensor, input: torch.Tensor, output_split_sizes: Any = None, input_split_sizes: Any = None, **rest: Any
+    ) -> Any:
+        splits = (None if sizes is None else [int(n) for n in sizes] for sizes in (output_split_sizes, input_split_sizes))
+        return all_to_all_single(output, input, *splits, **rest)
+
+    def with_uneven_sizes(pieces: list[torch.Tensor], own: torch.Tensor, group: Any = None, **rest: Any) -> Any:
+        if all(piece.shape == own.shape for piece in pieces):
+            return all_gather(pieces, own, group=group, **rest)
+        pieces[dist.get_rank(group)].copy_(own)
+        for index, piece in enumerate(pieces):
+            dist.broadcast(piece, group=group, group_src=index)
+        return None
+
+    for name, replacement in (("all_to_all_single", with_listed_splits), ("all_gather", with_uneven_sizes)):
+        setattr(dist, name, replacement)

@@ -1,0 +1,29 @@
+"""Mistral and Mixtral."""
+
+from pydantic import AliasChoices, Field
+
+from pissa_serve.actors.models.decoder_config import Count, DecoderConfig, Experts, Size
+
+
+class Mistral(DecoderConfig):
+    num_key_value_heads: Count | None = 8
+    max_position_embeddings: int = 131072
+    sliding_window: Size | None = 4096
+    layer_types: tuple[str, ...] | None = None
+
+    def window(self, layer: int) -> int | None:
+        # Ministral checkpoints call themselves Mistral and name each layer's kind.
+        full = self.layer_types and self.layer_types[layer] == "full_attention"
+        return None if full else self.sliding_window
+
+
+class Mixtral(Mistral):
+    rms_norm_eps: float = 1e-5
+    rope_theta: float = 1e6
+    sliding_window: Size | None = None
+    num_local_experts: Count = Field(8, validation_alias=AliasChoices("num_local_experts", "num_experts"))
+    num_experts_per_tok: Count = 2
+
+    @property
+    def experts(self) -> Experts:
+        return Experts(self.num_local_experts, self.num_experts_per_tok, self.intermediate_size)
