@@ -1,0 +1,106 @@
+"""The Ray actor that holds one rank. Importing this module does not import torch."""
+
+import os
+import pkgutil
+import socket
+import time
+import traceback
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import ray
+
+from pissa_serve.actors.machine import usable_cores
+from pissa_serve.actors.rank_reports import take_reports
+from pissa_serve.clients.errors import PissaError, RankError
+
+# Callers watch for dead and late ranks. A collective may wait long for a peer that reads or uploads a large file.
+COLLECTIVE_TIMEOUT = timedelta(hours=2)
+
+Rendezvous = str | tuple[str, int]
+"""A file, or a host and port."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An error as a value: a raised one would make the caller import whatever defines its class."""
+
+    error: PissaError
+    deliberate: bool
+    time: float
+
+
+class RankActor:
+    """Joins the process group, builds the worker and passes calls on to it."""
+
+    def __init__(self, rank: int, ranks: int) -> None:
+        self._rank, self._ranks = rank, ranks
+        self._worker: Any = None
+        self._listener: int | None = None
+
+    def node(self) -> str:
+        return str(ray.get_runtime_context().get_node_id())
+
+    def open_rendezvous(self, one_node: bool) -> Rendezvous:
+        """On the first rank. TCPStore asks DNS about its peers, so ranks on one node meet in a file."""
+        if one_node:
+            session = ray._private.worker.global_worker.node.get_session_dir_path()
+            return f"{session}/rendezvous-{uuid.uuid4().hex}"
+        # Left to itself, TCPStore would listen on every interface.
+        host = ray.util.get_node_ip_address()
+        listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        port = listener.getsockname()[1]
+        self._listener = listener.detach()
+        return host, port
+
+    def start(self, nodes: list[str], rendezvous: Rendezvous, gpu: bool, factory: str, args: tuple[Any, ...]) -> Any:
+        def build() -> None:
+            self._join(nodes, rendezvous, gpu)
+            self._worker = pkgutil.resolve_name(factory)(*args)
+
+        return self._attempt(build)
+
+    def call(self, method: str, args: tuple[Any, ...]) -> Any:
+        take_reports()  # those of an earlier call that nobody listened to
+        return self._attempt(lambda: getattr(self._worker, method)(*args))
+
+    @ray.method(concurrency_group="reports")
+    def reports(self) -> list[Any]:
+        return take_reports()
+
+    def _join(self, nodes: list[str], rendezvous: Rendezvous, gpu: bool) -> None:
+        threads = max(1, usable_cores() // nodes.count(nodes[self._rank]))
+        os.environ["OMP_NUM_THREADS"] = str(threads)
+        import torch
+        import torch.distributed as dist
+
+        torch.set_num_threads(threads)
+        if gpu:
+            torch.cuda.set_device(0)  # Ray shows each actor only its own GPU
+        store: dist.Store
+        if isinstance(rendezvous, str):
+            store = dist.FileStore(rendezvous, self._ranks)
+        else:
+            store = dist.TCPStore(
+                *rendezvous, self._ranks, self._rank == 0, COLLECTIVE_TIMEOUT, master_listen_fd=self._listener
+            )
+        dist.init_process_group(
+            "cpu:gloo,cuda:nccl" if gpu else "gloo",
+            store=store,
+            rank=self._rank,
+            world_size=self._ranks,
+            timeout=COLLECTIVE_TIMEOUT,
+        )
+
+    def _attempt(self, action: Callable[[], Any]) -> Any:
+        try:
+            return action()
+        except PissaError as error:
+            return Failure(error, deliberate=True, time=time.time())
+        except Exception as error:
+            wrapped = RankError(f"Rank {self._rank} failed: {type(error).__name__}: {error}")
+            wrapped.add_note(traceback.format_exc())
+            return Failure(wrapped, deliberate=False, time=time.time())
