@@ -2,4 +2,5 @@
 
 import peft  # noqa: F401
 import pytest  # noqa: F401
-import torch  # noqa: F401
+
+import pissa_serve.actors.models.gpt.stage  # noqa: F401

@@ -82,7 +82,12 @@ def _expect(shapes: Shapes, name: str, *shape: int) -> None:
 def _attention_shapes(config: DecoderConfig) -> dict[str, tuple[int, int]]:
     hidden = config.hidden_size
     queries, keys = config.num_attention_heads * config.head_size, config.kv_heads * config.head_size
-    return {"q_proj": (queries, hidden), "k_proj": (keys, hidden), "v_proj": (keys, hidden), "o_proj": (hidden, queries)}
+    return {
+        "q_proj": (queries, hidden),
+        "k_proj": (keys, hidden),
+        "v_proj": (keys, hidden),
+        "o_proj": (hidden, queries),
+    }
 
 
 def _mlp_shapes(hidden: int, width: int) -> dict[str, tuple[int, int]]:

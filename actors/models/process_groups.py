@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch.distributed import ProcessGroup
 
-from pissa_serve.actors.models import megatron_import  # noqa: F401
+from pissa_serve.actors.models import gpt  # noqa: F401  (prepares the process for Megatron)
 from pissa_serve.actors.models.layouts import Place
 from pissa_serve.clients.schemas.layout import Layout
 

@@ -62,9 +62,15 @@ def _widen_gloo() -> None:
     all_to_all_single, all_gather = dist.all_to_all_single, dist.all_gather
 
     def with_listed_splits(
-        output: torch.Tensor, input: torch.Tensor, output_split_sizes: Any = None, input_split_sizes: Any = None, **rest: Any
+        output: torch.Tensor,
+        input: torch.Tensor,
+        output_split_sizes: Any = None,
+        input_split_sizes: Any = None,
+        **rest: Any,
     ) -> Any:
-        splits = (None if sizes is None else [int(n) for n in sizes] for sizes in (output_split_sizes, input_split_sizes))
+        splits = (
+            None if sizes is None else [int(n) for n in sizes] for sizes in (output_split_sizes, input_split_sizes)
+        )
         return all_to_all_single(output, input, *splits, **rest)
 
     def with_uneven_sizes(pieces: list[torch.Tensor], own: torch.Tensor, group: Any = None, **rest: Any) -> Any:

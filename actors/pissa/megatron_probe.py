@@ -1,0 +1,49 @@
+"""Score a token sequence with a real `GPTModel` on the job's layout."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from pissa_serve.actors.adapters.product import WholeFactors, adapt_with
+from pissa_serve.actors.models.architecture import Architecture
+from pissa_serve.actors.models.batch import Run, pack
+from pissa_serve.actors.models.gpt.stage import Stage
+from pissa_serve.actors.models.gpt.weights import Weights
+from pissa_serve.actors.models.logprobs import softmax_and_logprobs_
+from pissa_serve.actors.models.pipeline import run_forward
+from pissa_serve.actors.models.process_groups import Groups
+from pissa_serve.actors.models.projection import Projection
+
+
+def megatron_logprobs(
+    architecture: Architecture,
+    groups: Groups,
+    weights: Weights,
+    dtype: torch.dtype,
+    tokens: Sequence[int],
+    adapter: Callable[[Projection], tuple[Tensor, Tensor] | None] | None = None,
+    scale: float = 1.0,
+    *,
+    grouped_experts: bool = True,
+) -> Tensor:
+    """Each token's log-probability given those before it, the same on all ranks. One layer is held at a time.
+
+    `adapter` gives a projection's whole (A, B), or None where it has no adapter. Every rank calls this.
+    """
+    place = groups.place
+    stage = Stage(architecture, groups, weights, dtype, grouped_experts=grouped_experts, streamed=True)
+    adapt = adapter and adapt_with([WholeFactors(adapter, scale, groups.device)])
+    ids = torch.tensor(tokens)
+    inputs, targets = ids[:-1], ids[1:].to(groups.device)
+    batch = pack([(0, inputs)], multiple=place.layout.tp, device=groups.device, adapt=adapt, mixed=False)
+    logprobs = torch.empty(len(targets), device=groups.device)
+
+    def finish(_index: int, hidden: Tensor) -> None:
+        logits = stage.logits(hidden[: len(targets)], [Run(0, len(targets), 0)], adapt)
+        logprobs.copy_(softmax_and_logprobs_(logits, targets, stage.vocabulary, groups.tp))
+
+    run_forward(stage, [batch], finish)
+    dist.broadcast(logprobs, src=place.layout.ranks - 1)
+    return logprobs.cpu()
