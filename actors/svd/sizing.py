@@ -1,6 +1,33 @@
-"""The solver's memory, from shapes alone."""
+"""The solver's route and memory, from shapes alone."""
+
+from typing import Literal
+
+CONVERTED_ELEMENTS = 1 << 20
+"""On a CPU, a shard up to this size is converted to the working precision once; a larger one, block by block."""
+SPARE_VECTORS = 16
+"""The Gram route iterates on this many more vectors than it needs, which widens the gap that it converges by."""
+
+
+def krylov_dimension(rank: int) -> int:
+    """The number of Krylov vectors that a trained weight typically needs."""
+    return 6 * rank + 128
+
+
+def choose_route(n: int, rank: int) -> Literal["gram", "krylov"]:
+    """Forming WᵀW costs about as much as n/3 Krylov vectors, and a small one also saves many round trips."""
+    return "gram" if n <= max(1024, 3 * krylov_dimension(rank)) else "krylov"
+
+
+def needs_all_eigenvectors(n: int, rank: int) -> bool:
+    """Whether the wanted vectors fill so much of the space that a dense eigensolver is cheaper than iterating."""
+    return n < 5 * (rank + SPARE_VECTORS)
 
 
 def working_bytes(m_local: int, n: int, rank: int) -> int:
-    """Estimate the peak memory that solving one matrix adds to its input."""
-    return 8 * (m_local * n + 4 * n * n + (m_local + n) * rank)
+    """Estimate the peak memory that solving one matrix on a CPU adds to its input, when the fp32 attempt passes."""
+    thin_blocks = 6 * (m_local + n) * (rank + SPARE_VECTORS)
+    if choose_route(n, rank) == "krylov":
+        dimension = 3 * krylov_dimension(rank) // 2
+        return 4 * (m_local * n + 2 * n * dimension + 4 * dimension**2 + thin_blocks)
+    squares = 4 if needs_all_eigenvectors(n, rank) else 1
+    return 4 * (min(m_local * n, 2 * CONVERTED_ELEMENTS) + squares * n * n + thin_blocks)

@@ -20,7 +20,7 @@ class Triplets:
     error: Tensor
     """[batch]: the largest residual of a triplet against the matrix, relative to σ₁."""
     routes: tuple[str, ...]
-    """How each matrix was solved: `gram`, `krylov` or `full`, followed by `+cpu` when it was redone on the CPU."""
+    """How each matrix was solved: `gram`, `krylov`, `gram64`, `krylov64` or `full`, then `+cpu` if it was redone."""
 
 
 def pissa_factors(triplets: Triplets, scale: float) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,1 @@
+"""Speed, memory and accuracy beside the peers. Run one with `python -m benchmarks.NAME`."""

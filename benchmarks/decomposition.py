@@ -1,0 +1,213 @@
+"""The solver beside PEFT's own PiSSA routine, on the same cores or GPUs.
+
+    python -m benchmarks.decomposition [smollm2 granite 8b sharded memory]
+    torchrun --nproc-per-node 2 -m benchmarks.decomposition
+
+On a CPU we run as the product does, one single-threaded rank per core, each with whole matrices; PEFT gets the same
+cores as threads. On GPUs the ranks share out the matrices for both. Both produce the factors and the residual.
+"""
+
+import argparse
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from peft.tuners.lora.layer import _pissa_decomposition
+from torch import Tensor
+
+from benchmarks import matrices
+from benchmarks.timing import cores, in_turns, print_table
+from pissa_serve.actors.svd import pissa_factors, top_triplets, working_bytes
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+SHAPES_8B = {"q, o": (4096, 4096), "k, v": (4096, 1024), "gate, up, down": (12288, 4096)}
+ROWS = ["smollm2", "granite", "8b", "sharded", "memory"]
+Row = list[object]
+Factors = tuple[Tensor, Tensor]
+
+
+def ours(weight: Tensor, rank: int) -> Factors:
+    left, right = (factor[0].to(DEVICE) for factor in pissa_factors(top_triplets(weight[None], rank, device=DEVICE), 1))
+    residual = weight.to(DEVICE, torch.float32, copy=True)
+    residual.addmm_(left, right, alpha=-1)
+    return left, right
+
+
+def peft(method: str, weight: Tensor, rank: int) -> Factors:
+    # PEFT sees a wide weight as it is stored.
+    if weight.stride(1) != 1:
+        left, right = peft(method, weight.T, rank)
+        return right.T, left.T
+    right, left, _ = _pissa_decomposition(weight.to(DEVICE, torch.float32), rank, 1.0, method)
+    return left, right
+
+
+def compare(name: str, weights: list[Tensor], rank: int, rounds: int) -> tuple[Row, dict[str, float]]:
+    """Time the three contenders. A lone matrix stands for one on each rank, so its time is that of a full machine."""
+    me, count, lone = dist.get_rank(), dist.get_world_size(), len(weights) == 1
+    weights = sorted(weights, key=Tensor.numel)
+    mine = weights if lone else weights[me::count]
+
+    def shared_out(solve: Callable[[Tensor, int], Factors]) -> None:
+        for weight in mine:
+            solve(weight, rank)
+        dist.barrier()
+
+    def threaded(solve: Callable[[Tensor, int], Factors]) -> None:
+        if me == 0:
+            torch.set_num_threads(cores())
+            for weight in weights:
+                solve(weight, rank)
+            torch.set_num_threads(1)
+        dist.barrier()
+
+    peer = threaded if DEVICE.type == "cpu" else shared_out
+    solvers = {"ours": ours, "niter": partial(peft, "pissa_niter_16")}
+    contenders = {
+        "ours": partial(shared_out, ours),
+        "niter": partial(peer, solvers["niter"]),
+        "exact": partial(peer, partial(peft, "pissa")),
+    }
+    dist.barrier()
+    seconds = in_turns(contenders, rounds, once=["exact"])
+    if lone:
+        seconds = {key: time / count if key == "ours" or peer is shared_out else time for key, time in seconds.items()}
+    sample = weights[:: max(1, len(weights) // 8)] if me == 0 else []
+    errors = [0.0, 0.0]
+    for weight in sample:
+        best = _best_product(weight, rank)
+        errors = [max(e, _distance(s(weight, rank), best)) for e, s in zip(errors, solvers.values(), strict=True)]
+    return [name, rank, *_times(seconds), *(f"{error:.0e}" for error in errors)], seconds
+
+
+def _best_product(weight: Tensor, rank: int) -> Factors:
+    """The best fit in fp64. The Gram matrix is as good as an SVD at that precision, and much quicker."""
+    weight = weight.to(DEVICE, torch.float64)
+    v = torch.linalg.eigh(weight.T @ weight).eigenvectors[:, -rank:]
+    return weight @ v, v.T
+
+
+def _distance(factors: Factors, best: Factors) -> float:
+    product = best[0] @ best[1]
+    return float(torch.addmm(product, factors[0].double(), factors[1].double(), alpha=-1).norm() / product.norm())
+
+
+def _times(seconds: dict[str, float]) -> list[str]:
+    beside = [f"{seconds[key]:.3g} s ({seconds[key] / seconds['ours']:.1f}×)" for key in ("exact", "niter")]
+    return [f"{seconds['ours']:.3g} s", *beside]
+
+
+def speed_rows(chosen: list[str], rounds: int) -> Iterator[Row]:
+    if "smollm2" in chosen:
+        yield compare("SmolLM2-135M, all 210 matrices", matrices.smollm2(), 32, rounds)[0]
+    if "granite" in chosen:
+        weights = matrices.granite_experts()
+        yield compare(f"Granite experts, {len(weights)} matrices", weights, 16, rounds)[0]
+    if "8b" in chosen:
+        layer = dict.fromkeys(["ours", "niter", "exact"], 0.0)
+        for name, (m, n) in SHAPES_8B.items():
+            row, seconds = compare(f"Qwen3-8B shape, {m}×{n}, per matrix", [matrices.synthetic(m, n)], 64, rounds)
+            layer = {key: time + len(name.split(",")) * seconds[key] for key, time in layer.items()}
+            yield row
+        yield ["Qwen3-8B layer, summed from those", 64, *_times(layer), "", ""]
+
+
+def sharded_rows(rounds: int) -> Iterator[Row]:
+    me, count = dist.get_rank(), dist.get_world_size()
+
+    def solve(weight: Tensor, group: dist.ProcessGroup | None) -> None:
+        if group is not None or me == 0:
+            top_triplets(weight[None], 64, group=group, device=DEVICE)
+        dist.barrier()
+
+    for m, n in SHAPES_8B.values():
+        weight = matrices.synthetic(m, n)
+        together = partial(solve, weight.tensor_split(count)[me], dist.group.WORLD)
+        with (
+            mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as sums,
+            mock.patch.object(dist, "broadcast", wraps=dist.broadcast) as shares,
+        ):
+            together()
+        sent = sum(call.args[0].nbytes for call in sums.call_args_list + shares.call_args_list)
+        one, many = in_turns({"one": partial(solve, weight, None), "many": together}, rounds).values()
+        yield [f"{m}×{n}", f"{one:.3g} s", f"{many:.3g} s", f"{one / many:.2f}×", _mib(sent), _mib(weight.nbytes)]
+
+
+def memory_rows() -> Iterator[Row]:
+    for m, n, rank in [(1536, 576, 32), (2048, 768, 64), *((*shape, 64) for shape in SHAPES_8B.values())]:
+        weight = matrices.synthetic(m, n)
+        for name, stored in [("fp32", weight), ("bf16, transposed", weight.T.bfloat16().contiguous().T)]:
+            extra = _peak_bytes(partial(top_triplets, stored[None], rank, device=DEVICE))
+            ratio = (stored.nbytes + extra) / weight.nbytes
+            yield [f"{m}×{n}", name, rank, _mib(extra), _mib(working_bytes(m, n, rank)), f"{ratio:.2f}"]
+
+
+def _peak_bytes(run: Callable[[], object]) -> int:
+    """The most that torch's allocator holds at once during a call, beyond what it held before."""
+    if DEVICE.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        run()
+        return torch.cuda.max_memory_allocated() - before
+    with torch.profiler.profile(profile_memory=True) as profile:
+        run()
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    return int(torch.tensor(changes).cumsum(0).max())
+
+
+def _mib(size: int) -> str:
+    return f"{size / 2**20:.1f} MiB"
+
+
+def run(me: int, count: int, meeting: str, chosen: list[str], rounds: int) -> None:
+    if DEVICE.type == "cuda":
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", me)))
+    torch.set_num_threads(1)
+    dist.init_process_group("nccl" if DEVICE.type == "cuda" else "gloo", meeting, rank=me, world_size=count)
+    for solve in (ours, partial(peft, "pissa"), partial(peft, "pissa_niter_16")):
+        solve(matrices.synthetic(512, 512), 16)
+
+    def report(title: str, header: list[str], rows: Iterator[Row]) -> None:
+        if me == 0:
+            print_table(title, header, rows)
+        else:
+            list(rows)
+
+    if {"smollm2", "granite", "8b"} & set(chosen):
+        header = ["Weights", "r", "Ours", "PEFT `pissa`", "PEFT `pissa_niter_16`", "Our B·A error", "`niter_16`'s"]
+        report(f"Decomposition on {count} ranks", header, speed_rows(chosen, rounds))
+    if "sharded" in chosen:
+        header = ["Shape", "One rank", f"{count} ranks", "Speed-up", "Exchanged", "Gathering in fp32"]
+        report("One matrix sharded by rows, r=64", header, sharded_rows(rounds))
+    if "memory" in chosen and me == 0:
+        header = ["Shape", "Input", "r", "Solver's peak", "Estimate", "With the input, in fp32 slices"]
+        print_table("The solver's memory", header, memory_rows())
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("rows", nargs="*", help=f"any of {', '.join(ROWS)}; all by default")
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    if not set(arguments.rows) <= set(ROWS) or arguments.rounds < 1:
+        parser.error(f"choose rows from {', '.join(ROWS)}, and at least one round")
+    settings = arguments.rows or ROWS, arguments.rounds
+    if dist.is_torchelastic_launched():
+        run(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), "env://", *settings)
+        return
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    count = torch.cuda.device_count() or cores()
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(run, (count, Path(folder, "store").as_uri(), *settings), count)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,57 @@
+"""The weights that the solver is measured on, each turned so that it is at least as tall as it is wide."""
+
+from collections.abc import Iterable
+
+import torch
+from huggingface_hub import snapshot_download
+from safetensors import safe_open
+from torch import Tensor
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+
+def smollm2(layers: Iterable[int] = range(30)) -> list[Tensor]:
+    """All seven projections of the given layers, in bf16 as stored."""
+    prefixes = tuple(f"model.layers.{layer}." for layer in layers)
+    with _open(SMOLLM2) as file:
+        names = [name for name in sorted(file.keys()) if name.startswith(prefixes) and "_proj" in name]
+        return [_tall(file.get_tensor(name)) for name in names]
+
+
+def granite_experts(layers: Iterable[int] = range(0, 24, 3), experts: Iterable[int] = range(0, 32, 4)) -> list[Tensor]:
+    """The gate, up and down projections of the given experts of each given layer."""
+    matrices, chosen = [], list(experts)
+    with _open(GRANITE) as file:
+        for layer in layers:
+            fused = file.get_slice(f"model.layers.{layer}.block_sparse_moe.input_linear.weight")
+            down = file.get_slice(f"model.layers.{layer}.block_sparse_moe.output_linear.weight")
+            matrices += [_tall(matrix) for expert in chosen for matrix in (*fused[expert].chunk(2), down[expert])]
+    return matrices
+
+
+def synthetic(m: int, n: int) -> Tensor:
+    """An m×n fp32 matrix with σₖ = (k+3)^-0.25, which decays as slowly as a trained weight's spectrum.
+
+    Its orthogonal factors are rounds of random signs and Hartley transforms, far cheaper than a QR of that size.
+    """
+    generator = torch.Generator().manual_seed(0)
+    matrix = torch.diag((torch.arange(n) + 4.0) ** -0.25)
+    for length in (n, m):
+        matrix = torch.nn.functional.pad(matrix, (0, length - n))
+        signs = torch.randint(2, (2, length), generator=generator) * 2 - 1
+        for strip in matrix.split(64):
+            for sign in signs:
+                spectrum = torch.fft.fft(strip * sign, norm="ortho")
+                torch.sub(spectrum.real, spectrum.imag, out=strip)
+        matrix = matrix.T.contiguous()
+    return matrix
+
+
+def _open(model: str) -> safe_open:
+    return safe_open(f"{snapshot_download(model, allow_patterns='*.safetensors')}/model.safetensors", "pt")
+
+
+def _tall(matrix: Tensor) -> Tensor:
+    # A copy, so that no contender pays for reading the file.
+    return matrix.clone() if matrix.shape[0] >= matrix.shape[1] else matrix.clone().T
