@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pissa_serve.actors.artifacts.byte_reader import ByteReader
 from pissa_serve.actors.artifacts.store import CHUNK_BYTES
-from pissa_serve.clients.errors import ModelError
+from pissa_serve.clients.errors import InvalidRequestError, ModelError
 
 TORCH_DTYPES = {
     "BOOL": torch.bool,
@@ -75,3 +75,10 @@ def is_finite(tensor: Tensor) -> bool:
 
 def not_finite(name: str) -> ModelError:
     return ModelError(f"The tensor {name} holds NaN or infinite values.")
+
+
+def cast_checked(tensor: Tensor, dtype: torch.dtype, name: str) -> Tensor:
+    """Round values that were finite at their source, and refuse them if they no longer are."""
+    if not is_finite(cast := tensor.to(dtype)):
+        raise InvalidRequestError(f"{name} overflows {str(dtype).removeprefix('torch.')}. Choose a wider dtype.")
+    return cast

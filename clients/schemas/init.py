@@ -8,6 +8,9 @@ from pissa_serve.clients.schemas.base import Answer, DType, Location, Seed
 from pissa_serve.clients.schemas.layout import Layout, LayoutOptions
 from pissa_serve.clients.schemas.lora import LoraSettings
 
+ExpertFormat = Literal["per-expert", "fused"]
+Stage = Literal["planning", "downloading", "starting", "decomposing", "writing", "verifying", "publishing"]
+
 
 class InitRequest(LayoutOptions, LoraSettings):
     """Split a model into a residual, an adapter and a step-zero checkpoint."""
@@ -17,7 +20,9 @@ class InitRequest(LayoutOptions, LoraSettings):
     output: Location | None = Field(None, description="A folder or an s3:// prefix. Default: the server's store.")
     dtype: DType | None = Field(None, description="The residual's dtype. Default: the checkpoint's.")
     adapter_dtype: DType = "float32"
-    expert_format: Literal["per-expert", "fused"] = Field("per-expert", description="How expert adapters are written.")
+    expert_format: ExpertFormat | None = Field(
+        None, description="How expert adapters are written. Default: per expert where PEFT can load that, else fused."
+    )
     seed: Seed = 0
     verify: bool = Field(True, description="Compare residual + adapter with the source before publishing.")
 
@@ -45,6 +50,6 @@ class InitEstimate(Answer):
 class Progress(Answer):
     """How far a running job has come within its current stage."""
 
-    stage: Literal["planning", "downloading", "starting", "decomposing", "writing", "verifying", "publishing"]
+    stage: Stage
     done: int = 0
     total: int = 0

@@ -56,6 +56,7 @@ class Manifest(Answer):
     version: Literal[1] = 1
     created: datetime
     source: SourceRecord
+    source_stamp: str = Field("", description="A hash of the source files' versions, which spares hashing them again.")
     settings: InitRequest = Field(description="The request, with its defaults filled in.")
     layout: Layout
     matrices: tuple[MatrixRecord, ...]

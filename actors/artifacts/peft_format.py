@@ -1,0 +1,99 @@
+"""Stream a PEFT adapter out, and read it back by projection.
+
+In a fused module of E experts, each with parts of rank r that together have rank R, component k of part j of expert e
+is row `e·R + j·r + k` of A and column `(j·r + k)·E + e` of B. A part's rows of B are zero in the other parts' columns.
+"""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from pissa_serve.actors.artifacts.checkpoint import Factors
+from pissa_serve.actors.artifacts.documents import encode_object
+from pissa_serve.actors.artifacts.peft_layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PeftLayout, PeftModule
+from pissa_serve.actors.artifacts.store import Bytes, ObjectStore
+from pissa_serve.actors.artifacts.tensor_files import encode_file, read_header
+from pissa_serve.actors.artifacts.tensor_reader import TensorReader, cast_checked, tensor_bytes
+from pissa_serve.actors.models.projection import Projection
+from pissa_serve.clients.schemas.manifest import FileRecord
+
+FactorSource = Callable[[Projection], Factors]
+"""It may be asked for a projection more than once."""
+FUSED_BLOCK_BYTES = 32 * 2**20
+
+
+def write_adapter_weights(store: ObjectStore, layout: PeftLayout, factors: FactorSource) -> FileRecord:
+    dtype = getattr(torch, layout.dtype)
+    producers = {
+        module.key(factor): (module, blocks)
+        for module in layout.modules
+        for factor, blocks in (("A", _blocks_of_a), ("B", _blocks_of_b))
+    }
+
+    def padded(projection: Projection, rank: int) -> Factors:
+        if projection.name in layout.adapted:
+            return factors(projection)
+        return torch.zeros(rank, projection.in_features), torch.zeros(projection.out_features, rank)
+
+    def content(key: str) -> Iterator[Bytes]:
+        module, blocks = producers[key]
+        for block in blocks(module, lambda projection: padded(projection, module.rank)):
+            yield tensor_bytes(cast_checked(block, dtype, key))
+
+    return store.write(ADAPTER_WEIGHTS, encode_file(layout.specs, content))
+
+
+def write_adapter(store: ObjectStore, layout: PeftLayout, factors: FactorSource) -> dict[str, FileRecord]:
+    """The weights, and then the configuration that makes the folder loadable."""
+    weights = write_adapter_weights(store, layout, factors)
+    return {ADAPTER_WEIGHTS: weights, ADAPTER_CONFIG: store.put(ADAPTER_CONFIG, encode_object(layout.config))}
+
+
+def _blocks_of_a(module: PeftModule, factors: FactorSource) -> Iterator[Tensor]:
+    return (factors(projection)[0] for row in module.grid for projection in row)
+
+
+def _blocks_of_b(module: PeftModule, factors: FactorSource) -> Iterator[Tensor]:
+    experts, parts = len(module.grid), len(module.grid[0])
+    if experts == parts == 1:
+        yield factors(module.grid[0][0])[1]
+        return
+    step = max(1, FUSED_BLOCK_BYTES // (4 * module.shapes["B"][1]))
+    for part, first in enumerate(module.grid[0]):
+        for start in range(0, first.out_features, step):
+            block = torch.zeros(min(step, first.out_features - start), parts, module.rank, experts)
+            for expert, row in enumerate(module.grid):
+                block[:, part, :, expert] = factors(row[part])[1][start : start + step]
+            yield block
+
+
+class AdapterReader:
+    """Reads back what `write_adapter_weights` wrote with the same layout."""
+
+    def __init__(self, store: ObjectStore, layout: PeftLayout) -> None:
+        self.scale: float = layout.config["lora_alpha"] / layout.config["r"]
+        self._reader = TensorReader(store, read_header(store, ADAPTER_WEIGHTS))
+        self._places = {
+            projection.name: (module, expert, part)
+            for module in layout.modules
+            for expert, row in enumerate(module.grid)
+            for part, projection in enumerate(row)
+        }
+        self._last_b: dict[str, Tensor] = {}
+
+    def get(self, projection: Projection) -> Factors | None:
+        if projection.name not in self._places:
+            return None
+        module, expert, part = self._places[projection.name]
+        row = module.grid[expert]
+        first = (expert * len(row) + part) * module.rank
+        a = self._reader.read(module.key("A"), (slice(first, first + module.rank),))
+        b = self._whole_b(module).unflatten(1, (len(row), module.rank, len(module.grid)))
+        return a, b.split([p.out_features for p in row])[part][:, part, :, expert].contiguous()
+
+    def _whole_b(self, module: PeftModule) -> Tensor:
+        """An expert's columns run through all of a fused B, so a layer's two are kept while it is being read."""
+        if module.path not in self._last_b:
+            self._last_b = dict(list(self._last_b.items())[-1:]) | {module.path: self._reader.read(module.key("B"))}
+        return self._last_b[module.path]

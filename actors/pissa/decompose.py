@@ -1,0 +1,131 @@
+"""A team's work on one task: read slices, solve, join the thin factors and stream them into a checkpoint shard."""
+
+import ctypes
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from pissa_serve.actors.artifacts.checkpoint import Factors, write_shard
+from pissa_serve.actors.artifacts.checkpoint_index import Kind, factor_specs
+from pissa_serve.actors.artifacts.store import ObjectStore
+from pissa_serve.actors.artifacts.tensor_reader import TensorReader, cast_checked, is_finite, not_finite
+from pissa_serve.actors.models.layouts import share
+from pissa_serve.actors.models.projection import Projection
+from pissa_serve.actors.pissa.plan import STEP_ZERO_KINDS
+from pissa_serve.actors.pissa.tasks import Batch, Task
+from pissa_serve.actors.pissa.workspace import Receipt
+from pissa_serve.actors.rank_reports import report_progress
+from pissa_serve.actors.svd import Triplets, pissa_factors, top_triplets
+from pissa_serve.clients.schemas.init import InitRequest
+from pissa_serve.clients.schemas.manifest import FileRecord, MatrixRecord
+
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+
+
+@dataclass(frozen=True)
+class Decomposer:
+    """One rank's part in a team. `group` is None for a team of one."""
+
+    weights: TensorReader
+    settings: InitRequest
+    group: dist.ProcessGroup | None
+    device: torch.device
+
+    def run(self, task: Task, store: ObjectStore) -> Receipt | None:
+        """Collective. The team's first rank writes the shard and gets its receipt."""
+        if self._member:
+            for batch in task.batches:
+                self._solve(batch)
+            return None
+        records: list[MatrixRecord] = []
+        solved = self._stream(task, records)
+
+        def factors(projection: Projection, kind: Kind) -> Factors:
+            if kind == "weight":
+                return next(solved)
+            a, b = factor_specs(projection, self.settings, kind).values()
+            return torch.zeros(a.shape), torch.zeros(b.shape)
+
+        shard = write_shard(store, task.shard, task.projections, self.settings, STEP_ZERO_KINDS, factors)
+        return Receipt(file=FileRecord(size=shard.size, sha256=shard.sha256), matrices=tuple(records))
+
+    @property
+    def _member(self) -> int:
+        return 0 if self.group is None else self.group.rank()
+
+    @property
+    def _members(self) -> int:
+        return 1 if self.group is None else self.group.size()
+
+    def _stream(self, task: Task, records: list[MatrixRecord]) -> Iterator[Factors]:
+        dtype = getattr(torch, self.settings.adapter_dtype)
+        for batch in task.batches:
+            triplets, left, right = self._solve(batch)
+            report_progress(len(batch.projections))
+            for index, p in enumerate(batch.projections):
+                records.append(_record(p, triplets, index))
+                a, b = (left[index].T, right[index].T) if _is_wide(p) else (right[index], left[index])
+                # Rounded now, so that the checkpoint, the adapter and the residual all use the same numbers.
+                yield cast_checked(a, dtype, f"{p.name}'s adapter"), cast_checked(b, dtype, f"{p.name}'s adapter")
+
+    def _solve(self, batch: Batch) -> tuple[Triplets, Tensor, Tensor]:
+        """Whole factors of the matrices with their long side first: left [batch, m, r] and right [batch, r, n]."""
+        first = batch.projections[0]
+        long_side = max(first.out_features, first.in_features)
+        triplets = top_triplets(
+            self._read(batch, share(long_side, self._members, self._member)),
+            first.rank_under(self.settings),
+            group=self.group,
+            seed=self.settings.seed,
+            device=self.device,
+        )
+        left, right = pissa_factors(triplets, self.settings.scale)
+        if _malloc_trim:  # glibc would keep the freed blocks, and their sizes differ from batch to batch
+            _malloc_trim(0)
+        return triplets, self._join_rows(left, long_side), right
+
+    def _read(self, batch: Batch, span: range) -> Tensor:
+        """This rank's part of each matrix's long side, as [batch, m_local, n]."""
+        first = batch.projections[0]
+        features = (range(first.out_features), span) if _is_wide(first) else (span, range(first.in_features))
+        slices = [self.weights.read(p.stored.tensor, p.stored.region(*features)) for p in batch.projections]
+        faulty = torch.tensor([not is_finite(part) for part in slices], dtype=torch.int32, device=self.device)
+        if self.group is not None:
+            dist.all_reduce(faulty, group=self.group)
+        if faulty.any():
+            raise not_finite(batch.projections[int(faulty.nonzero()[0])].stored.tensor)
+        stack = slices[0][None] if len(slices) == 1 else torch.stack(slices)
+        return stack.mT if _is_wide(first) != first.stored.transposed else stack
+
+    def _join_rows(self, left: Tensor, rows: int) -> Tensor:
+        if self.group is None:
+            return left
+        padding = len(share(rows, self._members, 0)) - left.shape[1]
+        mine = torch.nn.functional.pad(left, (0, 0, 0, padding)).to(self.device).contiguous()
+        parts = [torch.empty_like(mine) for _ in range(self._members)]
+        dist.all_gather(parts, mine, group=self.group)
+        return torch.cat(parts, dim=1)[:, :rows].cpu()
+
+
+def _is_wide(projection: Projection) -> bool:
+    return projection.out_features < projection.in_features
+
+
+def _record(projection: Projection, triplets: Triplets, index: int) -> MatrixRecord:
+    def short(value: float) -> float:
+        return float(f"{value:.7g}")
+
+    return MatrixRecord(
+        name=projection.name,
+        layer=projection.layer,
+        expert=projection.expert,
+        out_features=projection.out_features,
+        in_features=projection.in_features,
+        singular_values=tuple(map(short, triplets.s[index].tolist())),
+        energy=short(float(triplets.energy[index])),
+        error=short(float(triplets.error[index])),
+        route=triplets.routes[index],
+    )

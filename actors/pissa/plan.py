@@ -1,0 +1,141 @@
+"""All that can be known about an init job before a rank starts. Every refusal of a model or a setting happens here."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from pissa_serve.actors.artifacts.byte_reader import READ_AHEAD_BYTES
+from pissa_serve.actors.artifacts.checkpoint_index import CHECKPOINT_NAME, Kind, shard_specs
+from pissa_serve.actors.artifacts.model_layout import ModelLayout, model_layout
+from pissa_serve.actors.artifacts.peft_layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PeftLayout, peft_layout
+from pissa_serve.actors.artifacts.s3_store import UPLOAD_BUFFER_BYTES
+from pissa_serve.actors.artifacts.source import ModelSource, resolve_source
+from pissa_serve.actors.artifacts.store import CHUNK_BYTES, ObjectStore, open_store
+from pissa_serve.actors.artifacts.tensor_files import ITEM_BYTES, file_size
+from pissa_serve.actors.models.architecture import Architecture
+from pissa_serve.actors.models.families import read_architecture
+from pissa_serve.actors.models.layouts import resolve_layout
+from pissa_serve.actors.models.projection import HEAD, Projection, select_projections
+from pissa_serve.actors.pissa.tasks import Task, plan_tasks
+from pissa_serve.clients.errors import InvalidRequestError
+from pissa_serve.clients.schemas.base import DType
+from pissa_serve.clients.schemas.init import InitEstimate, InitRequest, MatrixGroup
+from pissa_serve.clients.schemas.layout import Layout
+
+RESIDUAL, ADAPTER, CHECKPOINT = "residual", "adapter", "checkpoint"
+README = "README.md"
+ADAPTER_KEY = f"{ADAPTER}/{ADAPTER_WEIGHTS}"
+STEP_ZERO_KINDS: tuple[Kind, ...] = ("weight", "exp_avg", "exp_avg_sq")
+
+BUFFER_BYTES = 4 * CHUNK_BYTES + 2 * READ_AHEAD_BYTES
+"""A chunk as read, in fp32 and as written, and the read-ahead of the source and of the checkpoint."""
+
+
+@dataclass(frozen=True)
+class InitPlan:
+    settings: InitRequest
+    """The request with its defaults filled in, its paths absolute and its revision pinned."""
+    source: ModelSource
+    architecture: Architecture | None
+    """None for a model that only transformers can run."""
+    layout: Layout
+    projections: tuple[Projection, ...]
+    """The targeted ones, in the model's order."""
+    tasks: tuple[Task, ...]
+    residual: ModelLayout
+    adapter: PeftLayout
+    routed: bool
+    """Whether the model has experts, targeted or not."""
+
+    @property
+    def dtype(self) -> DType:
+        return self.settings.dtype or self.source.dtype
+
+    def open_output(self) -> ObjectStore:
+        if self.settings.output is None:
+            raise InvalidRequestError("The job has no output. Name a folder or an s3:// prefix.")
+        return open_store(self.settings.output)
+
+    def shard_keys(self) -> dict[str, Task]:
+        return {f"{CHECKPOINT}/{task.shard}": task for task in self.tasks}
+
+    def weight_sizes(self) -> dict[str, int]:
+        """The tensor bytes of the files that are made from the checkpoint's shards."""
+        files = {f"{RESIDUAL}/{file}": specs for file, specs in self.residual.files.items()}
+        files[ADAPTER_KEY] = self.adapter.specs
+        return {key: sum(spec.nbytes for spec in specs.values()) for key, specs in files.items()}
+
+    def keys(self) -> list[str]:
+        """Every file of the artifact but the manifest."""
+        residual = [*self.source.side_files, README, *self.residual.documents()]
+        small = [f"{ADAPTER}/{README}", f"{ADAPTER}/{ADAPTER_CONFIG}", f"{CHECKPOINT}/{CHECKPOINT_NAME}"]
+        return [*self.shard_keys(), *self.weight_sizes(), *(f"{RESIDUAL}/{name}" for name in residual), *small]
+
+    def estimate(self) -> InitEstimate:
+        shapes = Counter(
+            (p.target, p.out_features, p.in_features, p.rank_under(self.settings)) for p in self.projections
+        )
+        shards = (shard_specs(task.projections, self.settings, STEP_ZERO_KINDS) for task in self.tasks)
+        files = (*self.residual.files.values(), self.adapter.specs, *shards)
+        uploads = UPLOAD_BUFFER_BYTES if self.settings.output and self.open_output().remote else 0
+        largest_batch = max(batch.peak_bytes for task in self.tasks for batch in task.batches)
+        return InitEstimate(
+            layout=self.layout,
+            matrices=tuple(
+                MatrixGroup(target=target, out_features=rows, in_features=columns, rank=rank, count=count)
+                for (target, rows, columns, rank), count in shapes.items()
+            ),
+            solve_bytes_per_rank=largest_batch + BUFFER_BYTES + uploads,
+            verify_bytes_per_rank=self._verify_bytes() if self.settings.verify else 0,
+            bytes_to_write=sum(map(file_size, files)) + sum(self.source.side_files.values()),
+        )
+
+    def _verify_bytes(self) -> int:
+        """In fp32, which the noise of a 16-bit dtype is measured against. Loading holds a second copy."""
+        if self.architecture is None:
+            return sum(4 * entry.nbytes // ITEM_BYTES[entry.dtype] for entry in self.source.tensors.values())
+        layers: Counter[int | None] = Counter()
+        for p in self.architecture.projections:
+            parts = self.layout.tp if p.expert is None else self.layout.ep * self.layout.etp
+            layers[p.layer] += 4 * p.out_features * p.in_features // parts
+        return 2 * max(layers.values())
+
+
+def plan_job(request: InitRequest, available_ranks: int) -> InitPlan:
+    """Reads the model's configuration and headers. It needs no Ray, and no torch for a Megatron family."""
+    output = None if request.output is None else open_store(request.output)
+    source = resolve_source(request.model, request.revision)
+    architecture = read_architecture(source.config, source.shapes)
+    if architecture is None:
+        from pissa_serve.actors.models.discovery import discover_projections
+
+        every = discover_projections(source.config, source.shapes)
+    else:
+        every = architecture.projections
+    chosen = select_projections(every, request)
+    if any(p.name == HEAD for p in chosen):
+        raise InvalidRequestError(f"An init job leaves the output head as it is. Remove {HEAD} from the targets.")
+    layout = resolve_layout(request, architecture, available_ranks)
+    residual = model_layout(source, chosen, request.dtype)
+    adapter = peft_layout(
+        source,
+        every,
+        request,
+        base=output.url(RESIDUAL) if output else RESIDUAL,
+        dtype=request.adapter_dtype,
+        expert_format=request.expert_format,
+    )
+    settings = request.model_copy(
+        update={
+            "model": source.name,
+            "revision": source.revision,
+            "output": output and output.location,
+            "dtype": request.dtype or source.dtype,
+            "alpha": request.alpha or float(request.rank),
+            "expert_format": adapter.expert_format,
+            "expert_rank": adapter.expert_format and (request.expert_rank or request.rank),
+            **layout.model_dump(),
+        }
+    )
+    tasks = plan_tasks(chosen, settings, source, architecture, layout)
+    routed = any(p.expert is not None for p in every)
+    return InitPlan(settings, source, architecture, layout, tuple(chosen), tasks, residual, adapter, routed)

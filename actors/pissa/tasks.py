@@ -1,0 +1,124 @@
+"""Which ranks decompose which matrices, and in what batches."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from pissa_serve.actors.artifacts.checkpoint_index import shard_name
+from pissa_serve.actors.artifacts.source import ModelSource
+from pissa_serve.actors.artifacts.tensor_files import ITEM_BYTES
+from pissa_serve.actors.models.architecture import Architecture
+from pissa_serve.actors.models.layouts import Place
+from pissa_serve.actors.models.projection import Projection
+from pissa_serve.actors.svd import working_bytes
+from pissa_serve.clients.schemas.layout import Layout
+from pissa_serve.clients.schemas.lora import LoraSettings
+
+BATCH_BYTES = 64 * 2**20
+"""The working memory of a batch, unless a single matrix needs more."""
+
+Key = TypeVar("Key")
+Team = tuple[int, ...]
+"""The ranks of one tensor-parallel group, in order."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Matrices of one shape, rank, dtype and orientation."""
+
+    projections: tuple[Projection, ...]
+    peak_bytes: int
+
+
+@dataclass(frozen=True)
+class Task:
+    """Matrices that one team solves, and that its first rank writes to one checkpoint shard."""
+
+    shard: str
+    team: Team
+    batches: tuple[Batch, ...]
+
+    @property
+    def projections(self) -> list[Projection]:
+        return [projection for batch in self.batches for projection in batch.projections]
+
+
+def deal(costs: Mapping[Key, int], takers: int) -> dict[Key, int]:
+    """Give each item, the costliest first, to the taker that has least so far."""
+    loads = [0] * takers
+    dealt = {}
+    for key in sorted(costs, key=lambda key: -costs[key]):
+        dealt[key] = loads.index(min(loads))
+        loads[dealt[key]] += costs[key]
+    return dealt
+
+
+def plan_tasks(
+    projections: Sequence[Projection],
+    settings: LoraSettings,
+    source: ModelSource,
+    architecture: Architecture | None,
+    layout: Layout,
+) -> tuple[Task, ...]:
+    """The teams that hold a matrix in Megatron's layout share it out. Without Megatron, every rank is a team."""
+    tasks: list[Task] = []
+    for teams, layers in _by_holders(projections, architecture, layout).items():
+        # Layers are cut only as far as it takes to give every team the same number of pieces.
+        cuts = len(teams) // math.gcd(len(layers), len(teams))
+        pieces = [piece for layer in layers.values() for piece in _cut(layer, cuts)]
+        owners = deal({number: sum(map(_cost, piece)) for number, piece in enumerate(pieces)}, len(teams))
+        for number, piece in enumerate(pieces):
+            team = teams[owners[number]]
+            tasks.append(Task(shard_name(len(tasks)), team, tuple(_batches(piece, settings, source, len(team)))))
+    return tuple(tasks)
+
+
+def _by_holders(
+    projections: Sequence[Projection], architecture: Architecture | None, layout: Layout
+) -> dict[tuple[Team, ...], dict[tuple[int | None, bool], list[Projection]]]:
+    """For each set of replica teams, its matrices by layer. Dense ones come first, on every rank alike."""
+    replicas: dict[tuple[int, int | None], dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for place in (Place.of(layout, rank) for rank in range(layout.ranks)):
+        replicas[place.pp, None][place.dp].append(place.rank)
+        replicas[place.pp, place.ep][place.expert_dp].append(place.rank)
+    teams = {holder: tuple(map(tuple, members.values())) for holder, members in replicas.items()}
+    groups: dict[tuple[Team, ...], dict[tuple[int | None, bool], list[Projection]]] = {}
+    for p in sorted(projections, key=lambda p: p.expert is not None):
+        stage, block = 0, None
+        if architecture is not None:
+            stage = (p.layer or 0) * layout.pp // architecture.num_layers
+            block = None if p.expert is None else p.expert * layout.ep // architecture.num_experts
+        groups.setdefault(teams[stage, block], {}).setdefault((p.layer, p.expert is None), []).append(p)
+    return groups
+
+
+def _cut(projections: Sequence[Projection], count: int) -> list[list[Projection]]:
+    """Up to `count` runs of neighbours of about equal cost, so that readers of the shards seldom change file."""
+    total, before = sum(map(_cost, projections)), 0
+    runs = defaultdict(list)
+    for projection in projections:
+        runs[(before + _cost(projection) // 2) * count // total].append(projection)
+        before += _cost(projection)
+    return list(runs.values())
+
+
+def _cost(projection: Projection) -> int:
+    return projection.out_features * projection.in_features
+
+
+def _batches(
+    projections: Sequence[Projection], settings: LoraSettings, source: ModelSource, team_size: int
+) -> Iterator[Batch]:
+    alike = defaultdict(list)
+    for p in projections:
+        dtype = source.tensors[p.stored.tensor].dtype
+        alike[p.out_features, p.in_features, p.rank_under(settings), dtype, p.stored.transposed].append(p)
+    for (*shape, rank, dtype, _), group in alike.items():
+        rows, columns = -(-max(shape) // team_size), min(shape)
+        each = rows * columns * ITEM_BYTES[dtype] + working_bytes(rows, columns, rank)
+        size = max(1, BATCH_BYTES // each)
+        for start in range(0, len(group), size):
+            members = tuple(group[start : start + size])
+            yield Batch(members, each * len(members))

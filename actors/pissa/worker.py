@@ -1,0 +1,110 @@
+"""What one rank of an init job does. It needs `torch.distributed` and no Ray."""
+
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING
+
+import torch
+import torch.distributed as dist
+
+from pissa_serve.actors.artifacts.checkpoint import ShardReader
+from pissa_serve.actors.artifacts.model_writer import write_model_file
+from pissa_serve.actors.artifacts.peft_format import AdapterReader, write_adapter_weights
+from pissa_serve.actors.artifacts.tensor_files import read_header
+from pissa_serve.actors.artifacts.tensor_reader import TensorReader
+from pissa_serve.actors.pissa.decompose import Decomposer
+from pissa_serve.actors.pissa.plan import ADAPTER, ADAPTER_KEY, CHECKPOINT, RESIDUAL, InitPlan
+from pissa_serve.actors.pissa.verify import Probe, verify
+from pissa_serve.actors.pissa.workspace import Receipt, Workspace
+from pissa_serve.actors.rank_reports import report_progress
+from pissa_serve.clients.errors import StorageError
+from pissa_serve.clients.schemas.base import DType
+from pissa_serve.clients.schemas.manifest import Verification
+
+if TYPE_CHECKING:
+    from pissa_serve.actors.models.process_groups import Groups
+
+
+class InitWorker:
+    """Every rank gets the same calls, in the order of these methods."""
+
+    def __init__(self, plan: InitPlan) -> None:
+        self._plan = plan
+        self._rank = dist.get_rank()
+        self._store = plan.open_output()
+        self._workspace = Workspace(self._store)
+        if self._workspace.unfinished_job() is None:
+            raise StorageError(
+                f"Rank {self._rank} does not see {self._store.location}. "
+                "On several machines, the output must be on a shared file system or in S3."
+            )
+        self._groups: Groups | None = None
+        if plan.architecture is not None:
+            from pissa_serve.actors.models.process_groups import join
+
+            self._groups = join(plan.layout)
+
+    def fetch(self) -> None:
+        self._weights = TensorReader(self._plan.source.fetch(self._rank), self._plan.source.tensors)
+
+    def find_damaged(self, keys: Collection[str]) -> list[str]:
+        """Of this rank's share of an earlier run's files, those that no longer match their receipts."""
+        return [
+            key for key in sorted(keys)[self._rank :: self._plan.layout.ranks] if not self._workspace.is_intact(key)
+        ]
+
+    def decompose(self, keys: Collection[str]) -> None:
+        """All ranks go through the tasks in one order, so teams that overlap cannot wait for each other for ever."""
+        device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+        for key, task in self._plan.shard_keys().items():
+            if key not in keys or self._rank not in task.team:
+                continue
+            group = None
+            if self._groups is not None and len(task.team) > 1:
+                group = self._groups.tp if task.projections[0].expert is None else self._groups.etp
+            decomposer = Decomposer(self._weights, self._plan.settings, group, device)
+            if receipt := decomposer.run(task, self._store.at(CHECKPOINT)):
+                self._workspace.add_receipt(key, receipt)
+
+    def write(self, owners: Mapping[str, int]) -> None:
+        plan = self._plan
+        shards = {task.shard: [p.name for p in task.projections] for task in plan.tasks}
+        factors = ShardReader(self._store.at(CHECKPOINT), plan.settings, shards).read
+        for key in sorted(key for key, owner in owners.items() if owner == self._rank):
+            digests: dict[str, str] = {}
+            if key == ADAPTER_KEY:
+                record = write_adapter_weights(self._store.at(ADAPTER), plan.adapter, factors)
+                report_progress(plan.weight_sizes()[key])
+            else:
+                folder, _, file = key.partition("/")
+                store, scale = self._store.at(folder), -plan.settings.scale
+                record, digests = write_model_file(
+                    store, plan.residual, file, self._weights, factors, scale, report_progress
+                )
+            self._workspace.add_receipt(key, Receipt(file=record, digests=digests))
+
+    def verify(self) -> Verification | None:
+        """transformers runs on the first rank alone, and the others return None."""
+        plan = self._plan
+        if self._groups is None and self._rank:
+            return None
+        folder = self._store.at(RESIDUAL)
+        entries = {name: entry for file in plan.residual.files for name, entry in read_header(folder, file).items()}
+        written = self._probe(TensorReader(folder, entries), AdapterReader(self._store.at(ADAPTER), plan.adapter))
+        return verify(plan, self._probe(self._weights, None), written, "megatron" if self._groups else "transformers")
+
+    def _probe(self, weights: TensorReader, adapter: AdapterReader | None) -> Probe:
+        plan, groups = self._plan, self._groups
+        factors, scale = (adapter.get, adapter.scale) if adapter else (None, 1.0)
+
+        def probe(tokens: list[int], name: DType) -> torch.Tensor:
+            dtype = getattr(torch, name)
+            if plan.architecture is not None and groups is not None:
+                from pissa_serve.actors.pissa.megatron_probe import megatron_logprobs
+
+                return megatron_logprobs(plan.architecture, groups, weights, dtype, tokens, factors, scale)
+            from pissa_serve.actors.pissa.transformers_probe import transformers_logprobs
+
+            tensors = {tensor: weights.read(tensor) for tensor in weights.entries}
+            return transformers_logprobs(plan.source.config, tensors, dtype, tokens, plan.projections, factors, scale)
+
+        return probe
