@@ -11,6 +11,7 @@ import argparse
 import os
 import tempfile
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -25,7 +26,7 @@ from benchmarks.timing import cores, in_turns, print_table
 from pissa_serve.actors.svd import pissa_factors, top_triplets, working_bytes
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-SHAPES_8B = {"q, o": (4096, 4096), "k, v": (4096, 1024), "gate, up, down": (12288, 4096)}
+PER_8B_LAYER = {(4096, 4096): 2, (4096, 1024): 2, (12288, 4096): 3}
 ROWS = ["smollm2", "granite", "8b", "sharded", "memory"]
 Row = list[object]
 Factors = tuple[Tensor, Tensor]
@@ -110,9 +111,9 @@ def speed_rows(chosen: list[str], rounds: int) -> Iterator[Row]:
         yield compare(f"Granite experts, {len(weights)} matrices", weights, 16, rounds)[0]
     if "8b" in chosen:
         layer = dict.fromkeys(["ours", "niter", "exact"], 0.0)
-        for name, (m, n) in SHAPES_8B.items():
+        for (m, n), times in PER_8B_LAYER.items():
             row, seconds = compare(f"Qwen3-8B shape, {m}×{n}, per matrix", [matrices.synthetic(m, n)], 64, rounds)
-            layer = {key: time + len(name.split(",")) * seconds[key] for key, time in layer.items()}
+            layer = {key: time + times * seconds[key] for key, time in layer.items()}
             yield row
         yield ["Qwen3-8B layer, summed from those", 64, *_times(layer), "", ""]
 
@@ -120,26 +121,28 @@ def speed_rows(chosen: list[str], rounds: int) -> Iterator[Row]:
 def sharded_rows(rounds: int) -> Iterator[Row]:
     me, count = dist.get_rank(), dist.get_world_size()
 
-    def solve(weight: Tensor, group: dist.ProcessGroup | None) -> None:
-        if group is not None or me == 0:
+    def solve(weight: Tensor | None, group: dist.ProcessGroup | None = None) -> None:
+        if weight is not None:
             top_triplets(weight[None], 64, group=group, device=DEVICE)
         dist.barrier()
 
-    for m, n in SHAPES_8B.values():
+    for m, n in PER_8B_LAYER:
         weight = matrices.synthetic(m, n)
         together = partial(solve, weight.tensor_split(count)[me], dist.group.WORLD)
-        with (
-            mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as sums,
-            mock.patch.object(dist, "broadcast", wraps=dist.broadcast) as shares,
-        ):
+        with ExitStack() as stack:
+            names = "all_reduce", "reduce", "broadcast"
+            spies = [stack.enter_context(mock.patch.object(dist, name, wraps=getattr(dist, name))) for name in names]
             together()
-        sent = sum(call.args[0].nbytes for call in sums.call_args_list + shares.call_args_list)
-        one, many = in_turns({"one": partial(solve, weight, None), "many": together}, rounds).values()
-        yield [f"{m}×{n}", f"{one:.3g} s", f"{many:.3g} s", f"{one / many:.2f}×", _mib(sent), _mib(weight.nbytes)]
+        sent = sum(call.args[0].nbytes for spy in spies for call in spy.call_args_list)
+        # Ranks that exchange nothing show what the machine allows: its cores share caches and memory.
+        contenders = {"one": partial(solve, weight if me == 0 else None), "apart": partial(solve, weight)}
+        one, apart, many = in_turns(contenders | {"many": together}, rounds).values()
+        ratios = f"{one / many:.2f}×", f"{count * one / apart:.2f}×"
+        yield [f"{m}×{n}", f"{one:.3g} s", f"{many:.3g} s", *ratios, _mib(sent), _mib(weight.nbytes)]
 
 
 def memory_rows() -> Iterator[Row]:
-    for m, n, rank in [(1536, 576, 32), (2048, 768, 64), *((*shape, 64) for shape in SHAPES_8B.values())]:
+    for m, n, rank in [(1536, 576, 32), (2048, 768, 64), *((*shape, 64) for shape in PER_8B_LAYER)]:
         weight = matrices.synthetic(m, n)
         for name, stored in [("fp32", weight), ("bf16, transposed", weight.T.bfloat16().contiguous().T)]:
             extra = _peak_bytes(partial(top_triplets, stored[None], rank, device=DEVICE))
@@ -183,7 +186,7 @@ def run(me: int, count: int, meeting: str, chosen: list[str], rounds: int) -> No
         header = ["Weights", "r", "Ours", "PEFT `pissa`", "PEFT `pissa_niter_16`", "Our B·A error", "`niter_16`'s"]
         report(f"Decomposition on {count} ranks", header, speed_rows(chosen, rounds))
     if "sharded" in chosen:
-        header = ["Shape", "One rank", f"{count} ranks", "Speed-up", "Exchanged", "Gathering in fp32"]
+        header = ["Shape", "One rank", f"{count} ranks", "Speed-up", "A matrix each", "Exchanged", "Gathering in fp32"]
         report("One matrix sharded by rows, r=64", header, sharded_rows(rounds))
     if "memory" in chosen and me == 0:
         header = ["Shape", "Input", "r", "Solver's peak", "Estimate", "With the input, in fp32 slices"]

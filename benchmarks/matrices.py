@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from safetensors import safe_open
 from torch import Tensor
 
@@ -49,7 +49,7 @@ def synthetic(m: int, n: int) -> Tensor:
 
 
 def _open(model: str) -> safe_open:
-    return safe_open(f"{snapshot_download(model, allow_patterns='*.safetensors')}/model.safetensors", "pt")
+    return safe_open(hf_hub_download(model, "model.safetensors"), "pt")
 
 
 def _tall(matrix: Tensor) -> Tensor:

@@ -27,7 +27,7 @@ def filtered_eigenvectors(gram: Tensor, rank: int, seed: int) -> Tensor | None:
     for round_ in range(ROUNDS):
         values, block, image = _ritz_pairs(gram, block)
         residuals = torch.addcmul(image[:rank], block[:rank], values[:rank, None], value=-1).norm(dim=1)
-        excess = eigenpair_excess(residuals, values[:rank])
+        excess = eigenpair_excess(residuals, values)
         if max(excess) <= 1:
             return block[:rank]
         # A huge eigenvalue would limit the degree, so the leading vectors sit out once they have converged.

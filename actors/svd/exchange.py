@@ -63,14 +63,14 @@ class Exchange:
         return number
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """Add a tensor up over the ranks, in place where it is contiguous."""
-        return self._collect(tensor, partial(dist.all_reduce, group=self._group))
+        """Add a tensor up over the ranks, overwriting it. Only the leader gets the sum."""
+        return self._collect(tensor, partial(dist.reduce, group=self._group, group_dst=0))
 
     def gather(self, tensor: Tensor) -> Tensor:
         """Stack every rank's small tensor along a new first dimension."""
         slots = tensor.new_zeros(self.size, *tensor.shape)
         slots[self.index] = tensor
-        return self.sum(slots)
+        return self.share(self.sum(slots))
 
     def share(self, tensor: Tensor, source: int = 0) -> Tensor:
         """Return the source rank's tensor. The others pass one of the same shape, which may be overwritten."""

@@ -60,11 +60,11 @@ def _iterate(
             projected[start:end, recent:end] += overlap
             fresh = _orthonormalize(image, basis[:end], overlap, noise)
         values, vectors = torch.linalg.eigh(projected)
-        values, vectors = values[-rank:].flip(0), vectors[:, -rank:].flip(1).T
+        values, vectors = values[-rank - BLOCK :].flip(0), vectors[:, -rank:].flip(1).T
         residuals = torch.linalg.vector_norm(vectors[:, -block:] @ image, dim=1)
         excess = max(eigenpair_excess(residuals, values))
         if excess <= 1:
-            return values, vectors @ basis
+            return values[:rank], vectors @ basis
         steps = _further_steps(excess, size // block)
     return None
 
@@ -88,6 +88,7 @@ def _remove(block: Tensor, basis: Tensor) -> Tensor:
 
 def _orthonormalize(block: Tensor, basis: Tensor, removed: Tensor, noise: Callable[[], Tensor]) -> Tensor:
     """Orthonormal rows that span a block, which is orthogonal to the basis since `removed` was taken from it."""
+    q: Tensor
     q, r = torch.linalg.qr(block.T)
     lengths = [abs(length) for length in r.diagonal().tolist()]
     rounding = torch.finfo(block.dtype).eps * float(torch.linalg.vector_norm(removed))

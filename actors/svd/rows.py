@@ -15,7 +15,10 @@ SAFE_EXPONENT = 12
 
 
 class Rows:
-    """Reads shards [batch, m_local, n] in the working precision, divided by `unit`, and never writes to them."""
+    """Reads shards [batch, m_local, n] in the working precision, divided by `unit`, and never writes to them.
+
+    A product over all ranks arrives on the leader alone.
+    """
 
     def __init__(
         self, shards: Tensor, heights: list[int], exchange: Exchange, device: torch.device, dtype: torch.dtype

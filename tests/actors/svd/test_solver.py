@@ -49,6 +49,16 @@ def test_a_wide_matrix_takes_the_krylov_route_and_finds_every_copy_of_a_tie():
     torch.testing.assert_close(triplets.s[0].double(), values[:RANK], rtol=1e-5, atol=0)
 
 
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("seed", range(3))
+def test_a_small_gap_above_a_flat_spectrum(route, seed):
+    values = torch.ones(N)
+    values[:2] = 1.00101
+    matrix = with_spectrum(values, M)
+    with forced(route):
+        Optimum(matrix, 2).check(top_triplets(matrix[None], 2, seed=seed))
+
+
 @given(st.data(), st.integers(1, 40), st.integers(0, 30), st.sampled_from(DTYPES), st.booleans())
 def test_any_small_shape_type_and_rank(data, n, extra, dtype, transposed):
     matrix = (random(n, n + extra).T if transposed else random(n + extra, n)).to(dtype)
@@ -101,12 +111,12 @@ def test_batch_neighbours_do_not_matter(m, n):
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_a_seed_repeats_and_the_global_generator_is_untouched(route):
-    matrix, state = optimum("all tied").matrix[None], torch.get_rng_state()
+    matrix, state = optimum("slow decay").matrix[None], torch.get_rng_state()
     with forced(route):
         first, again, other = (top_triplets(matrix, RANK, seed=seed) for seed in (7, 7, 8))
     assert torch.equal(torch.get_rng_state(), state)
     assert torch.equal(first.u, again.u) and torch.equal(first.v, again.v)
-    assert not torch.equal(first.v, other.v)
+    assert 0 < (first.v - other.v).abs().max() < 1e-4
 
 
 def test_signs_survive_entries_of_equal_size():
