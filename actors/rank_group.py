@@ -18,7 +18,7 @@ POLL_SECONDS = 0.2
 GRACE_SECONDS = 2.0
 """How long after a failure the other ranks get to finish, or to turn out to be its cause."""
 
-_RemoteRank: Any = ray.remote(concurrency_groups={"reports": 1})(RankActor)
+_RemoteRank: Any = ray.remote(concurrency_groups={"reports": 1})(RankActor)  # type: ignore[call-overload]
 
 
 def available_ranks() -> int:

@@ -1,1 +1,20 @@
 """The light client: schemas, errors, the SDK and the command line. It needs neither torch nor Ray."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pissa_serve.clients.errors import PissaError
+    from pissa_serve.clients.sdk.client import AsyncClient, Client
+    from pissa_serve.clients.sdk.init_job import InitJob
+
+__all__ = ["AsyncClient", "Client", "InitJob", "PissaError"]
+
+# Loaded on first use: every rank imports this package for its schemas, and has no need of an HTTP library.
+_HOMES = {"AsyncClient": "sdk.client", "Client": "sdk.client", "InitJob": "sdk.init_job", "PissaError": "errors"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -45,6 +45,13 @@ class AuthenticationError(PissaError):
     status = 401
 
 
+class ForbiddenError(PissaError):
+    """The key is valid, but may not do this."""
+
+    code = "forbidden"
+    status = 403
+
+
 class NotFoundError(PissaError):
     """The thing does not exist, or belongs to somebody else."""
 
@@ -64,6 +71,13 @@ class TooLargeError(PissaError):
 
     code = "too_large"
     status = 413
+
+
+class TooManyRequestsError(PissaError):
+    """A quota is used up for now."""
+
+    code = "too_many_requests"
+    status = 429
 
 
 class StorageError(PissaError):
@@ -97,6 +111,12 @@ class JobCancelledError(PissaError):
 
     code = "cancelled"
     status = 409
+
+
+class WaitTimeoutError(PissaError, TimeoutError):
+    """A client stopped waiting. The work goes on."""
+
+    code = "wait_timeout"
 
 
 def error_from_code(code: str, message: str) -> PissaError:

@@ -13,6 +13,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
+from unittest.mock import patch
 
 import psutil
 
@@ -32,41 +34,40 @@ def external_address() -> str | None:
 
 
 @contextmanager
-def embedded_ray(*, jobs: bool = False) -> Iterator[str | None]:
+def embedded_ray(*, jobs: bool = False) -> Iterator[None]:
     """Connect this process to Ray, and on leaving stop whatever was started. Enter it on the main thread.
 
-    `jobs` also starts the dashboard, which serves Ray Jobs. Yields the dashboard's address, if there is one.
+    `jobs` also starts the dashboard, which serves Ray Jobs. Ray's processes die with this one, however it ends.
     """
     with ExitStack() as stack:
-        address = external_address()
-        dashboard = _join(address, stack) if address else _start(jobs, stack)
-        yield f"http://{dashboard}" if dashboard else None
+        if address := external_address():
+            _join(address, stack)
+        else:
+            _start(jobs, stack)
+        yield
 
 
-def _join(address: str, stack: ExitStack) -> str | None:
+def _join(address: str, stack: ExitStack) -> None:
     import ray
 
     stack.callback(ray.shutdown)
     try:
         with _own_signals():
-            context = ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         raise UnavailableError(f"Cannot join the Ray cluster at RAY_ADDRESS={address}: {error}") from error
-    return context.dashboard_url
 
 
-def _start(jobs: bool, stack: ExitStack) -> str | None:
+def _start(jobs: bool, stack: ExitStack) -> None:
     parent = tempfile.gettempdir()
     folder = Path(tempfile.mkdtemp(prefix="pissa-", dir=parent if len(parent) <= MAX_TEMP_PATH else "/tmp"))
     stack.callback(shutil.rmtree, folder, ignore_errors=True)
-    stack.enter_context(_environment(_local_settings()))
+    stack.enter_context(patch.dict(os.environ, _local_settings()))
     import ray
-    from ray._private import ray_constants
 
-    ray_constants.ENABLE_RAY_CLUSTER = False  # in case Ray was imported before the environment was set
     stack.callback(_stop, folder)
-    with _environment(_private_home(folder / "home")), _own_signals():
-        context = ray.init(
+    with patch.dict(os.environ, _private_home(folder / "home")), _own_signals(), _lean_node(jobs):
+        ray.init(
             "local",
             num_cpus=logical_cpus(),
             resources={CORES_RESOURCE: usable_cores()},
@@ -78,7 +79,37 @@ def _start(jobs: bool, stack: ExitStack) -> str | None:
             _node_ip_address=LOOPBACK,
             _temp_dir=str(folder),
         )
-    return context.dashboard_url if jobs else None
+    # Without it a Ray Job attaches to whichever Ray on this machine it finds first.
+    (folder / "ray_current_cluster").write_text(ray.get_runtime_context().gcs_address)
+
+
+@contextmanager
+def _lean_node(jobs: bool) -> Iterator[None]:
+    """Leaves out the processes that nothing here uses. `ray.init` has no options for that."""
+    from ray._private import node, parameter, ray_constants, services
+
+    ray_constants.ENABLE_RAY_CLUSTER = False  # in case Ray was imported before the environment was set
+    options = functools.partialmethod(
+        parameter.RayParams.__init__,
+        dashboard_agent_listen_port=0,  # on the fixed default, only the first Ray of a machine can run Ray Jobs
+        no_monitor=True,  # the autoscaler
+        include_log_monitor=False,
+    )
+    start_process = services.start_ray_process
+
+    def start_lean(command: list[str], process_type: str, *args: Any, **kwargs: Any) -> Any:
+        if process_type == ray_constants.PROCESS_TYPE_DASHBOARD:
+            command = [*command, "--modules-to-load=JobHead"]  # each of its many modules would be a process
+        return start_process(command, process_type, *args, **kwargs)
+
+    with ExitStack() as stack:
+        stack.enter_context(patch.object(parameter.RayParams, "__init__", options))
+        if jobs:
+            stack.enter_context(patch.object(services, "start_ray_process", start_lean))
+        else:
+            # Even without a dashboard Ray would start its process, for the usage statistics, and wait for it.
+            stack.enter_context(patch.object(node.Node, "start_api_server", lambda *_, **__: None))
+        yield
 
 
 def _local_settings() -> dict[str, str]:
@@ -91,6 +122,9 @@ def _local_settings() -> dict[str, str]:
         "RAY_prestart_worker_first_driver": "0",  # it would start one for each logical CPU
         "RAY_enable_worker_prestart": "0",
         "SPT_NOENV": "1",  # a worker's title would overwrite the environment by which `_stop` knows it
+        "RAY_ADDRESS": "",
+        "RAY_API_SERVER_ADDRESS": "",
+        "no_proxy": ",".join(filter(None, (os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), LOOPBACK))),
         "GLOO_SOCKET_IFNAME": interface,
         "NCCL_SOCKET_IFNAME": interface,
     }
@@ -141,20 +175,6 @@ def _processes_of(folder: Path) -> list[psutil.Process]:
         for process in psutil.process_iter(["environ"])
         if (process.info["environ"] or {}).get(MARK) == str(folder) and process.pid != os.getpid()
     ]
-
-
-@contextmanager
-def _environment(values: dict[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in values}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
 
 
 @contextmanager

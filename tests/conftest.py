@@ -17,4 +17,4 @@ os.environ.pop("RAY_ADDRESS", None)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
 
-pytest_plugins = ["tests.s3", "tests.ray_cluster"]
+pytest_plugins = ["tests.s3", "tests.ray_cluster", "tests.pissa_server"]

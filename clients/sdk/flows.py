@@ -1,0 +1,107 @@
+"""How one description of a call serves both the blocking and the asyncio client.
+
+A flow is a generator that does no I/O itself. It yields steps and is sent their results, or thrown their errors:
+a request to send, seconds to sleep, or a function that may block.
+"""
+
+import asyncio
+import functools
+import time
+from collections.abc import Callable, Coroutine, Generator
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
+
+import httpx
+
+T = TypeVar("T")
+P = ParamSpec("P")
+Step = httpx.Request | float | Callable[[], Any]
+Flow = Generator[Step, Any, T]
+
+
+class Blocking:
+    """Runs flows on the calling thread."""
+
+    def __init__(self, http: httpx.Client, retries: int) -> None:
+        self.http, self.retries = http, retries
+
+    def run(self, flow: Flow[T]) -> T:
+        try:
+            step = next(flow)
+            while True:
+                try:
+                    result = self._take(step)
+                except Exception as error:
+                    step = flow.throw(error)
+                else:
+                    step = flow.send(result)
+        except StopIteration as end:
+            return end.value  # type: ignore[no-any-return]
+        finally:
+            flow.close()
+
+    def _take(self, step: Step) -> Any:
+        if isinstance(step, httpx.Request):
+            return self.http.send(step)
+        return step() if callable(step) else time.sleep(step)
+
+
+class Awaiting:
+    """Runs flows on the event loop."""
+
+    def __init__(self, http: httpx.AsyncClient, retries: int) -> None:
+        self.http, self.retries = http, retries
+
+    async def run(self, flow: Flow[T]) -> T:
+        try:
+            step = next(flow)
+            while True:
+                try:
+                    result = await self._take(step)
+                except Exception as error:
+                    step = flow.throw(error)
+                else:
+                    step = flow.send(result)
+        except StopIteration as end:
+            return end.value  # type: ignore[no-any-return]
+        finally:
+            flow.close()
+
+    async def _take(self, step: Step) -> Any:
+        if isinstance(step, httpx.Request):
+            return await self.http.send(step)
+        return await (asyncio.to_thread(step) if callable(step) else asyncio.sleep(step))
+
+
+Transport = TypeVar("Transport", bound=Blocking | Awaiting)
+
+
+class Connected(Generic[Transport]):
+    """A client, or a handle that a client gave out."""
+
+    def __init__(self, transport: Transport) -> None:
+        self._transport: Transport = transport
+
+
+class operation(Generic[P, T]):
+    """Makes a flow a method, which returns its result on a blocking transport and a coroutine on the other."""
+
+    def __init__(self, flow: Callable[Concatenate[Any, P], Flow[T]]) -> None:
+        self._flow = flow
+        self.__doc__ = flow.__doc__
+
+    @overload
+    def __get__(self, instance: None, owner: type) -> Self: ...
+    @overload
+    def __get__(self, instance: Connected[Blocking], owner: type) -> Callable[P, T]: ...
+    @overload
+    def __get__(self, instance: Connected[Awaiting], owner: type) -> Callable[P, Coroutine[Any, Any, T]]: ...
+    def __get__(self, instance: Any, owner: type) -> Any:
+        if instance is None:
+            return self
+        bound = self._flow.__get__(instance)
+
+        @functools.wraps(bound)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            return instance._transport.run(bound(*args, **kwargs))
+
+        return method

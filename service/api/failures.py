@@ -1,0 +1,60 @@
+"""Every failure leaves as `{"error": {"code": …, "message": …}}`."""
+
+import logging
+import traceback
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from sqlalchemy.exc import OperationalError
+from starlette.exceptions import HTTPException
+
+from pissa_serve.clients.errors import InvalidRequestError, NotFoundError, PissaError, UnavailableError
+from pissa_serve.clients.schemas.problems import ErrorAnswer, Problem, describe_failures
+from pissa_serve.service.redaction import redact
+
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "5"}, 503: {"Retry-After": "1"}}
+
+logger = logging.getLogger("ray.serve")
+
+
+def failure_response(failure: Exception) -> Response:
+    error = _as_error(failure)
+    status, headers = error.status, _HEADERS.get(error.status, {})
+    if isinstance(failure, HTTPException):
+        status, headers = failure.status_code, dict(failure.headers or {})
+    body = ErrorAnswer(error=Problem(code=error.code, message=redact(Problem.of(error).message)))
+    return Response(body.model_dump_json(), status, headers, "application/json")
+
+
+def answer_failures_as_json(app: FastAPI) -> None:
+    """Replace FastAPI's own handlers. The gate catches all else."""
+
+    async def handle(_: Request, failure: Exception) -> Response:
+        return failure_response(failure)
+
+    for kind in (RequestValidationError, HTTPException):
+        app.add_exception_handler(kind, handle)
+
+
+def _as_error(failure: Exception) -> PissaError:
+    if isinstance(failure, RequestValidationError):
+        return _invalid(failure)
+    if isinstance(failure, HTTPException):
+        return (
+            NotFoundError("There is no such route.")
+            if failure.status_code == 404
+            else InvalidRequestError(failure.detail)
+        )
+    if isinstance(failure, PissaError):
+        return failure
+    logger.error("A request failed:\n%s", redact("".join(traceback.format_exception(failure))))
+    if isinstance(failure, OperationalError):
+        return UnavailableError("The server cannot reach its database.")
+    return PissaError("The server failed unexpectedly. Its log says why.")
+
+
+def _invalid(failure: RequestValidationError) -> InvalidRequestError:
+    problems = failure.errors()
+    if any(problem["type"] == "json_invalid" or tuple(problem["loc"]) == ("body",) for problem in problems):
+        return InvalidRequestError("The body must be a JSON object, sent with Content-Type: application/json.")
+    return InvalidRequestError(describe_failures({**problem, "loc": problem["loc"][1:]} for problem in problems))

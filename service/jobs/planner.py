@@ -1,0 +1,58 @@
+"""Checks a request against its model and the cluster."""
+
+from typing import TYPE_CHECKING, Any
+
+import ray
+
+from pissa_serve.actors.rank_group import available_ranks, check_cluster_fit
+from pissa_serve.clients.errors import PissaError, UnavailableError
+from pissa_serve.clients.schemas.init import InitEstimate, InitRequest
+
+if TYPE_CHECKING:
+    from pissa_serve.actors.pissa.plan import InitPlan
+
+PLAN_SECONDS = 120
+
+
+def plan_on_cluster(request: InitRequest) -> "InitPlan":
+    from pissa_serve.actors.pissa.plan import plan_job
+
+    plan = plan_job(request, available_ranks())
+    check_cluster_fit(plan.layout.ranks)
+    return plan
+
+
+class PlanningActor:
+    def __init__(self) -> None:
+        import pissa_serve.actors.pissa.destination  # noqa: F401 (so that the first request does not wait for it)
+
+    def estimate(self, request: InitRequest) -> InitEstimate | PissaError:
+        from pissa_serve.actors.pissa.destination import existing_artifact
+
+        try:
+            plan = plan_on_cluster(request)
+            if request.output is not None:
+                existing_artifact(plan)
+            return plan.estimate()
+        except PissaError as error:
+            return error
+
+
+class Planner:
+    """Plans in a process of its own, since a model outside Megatron's families needs transformers and so torch."""
+
+    def __init__(self) -> None:
+        actor: Any = ray.remote(PlanningActor)
+        self._actor = actor.options(num_cpus=0, max_concurrency=8, max_restarts=-1, max_task_retries=1).remote()
+
+    def estimate(self, request: InitRequest) -> InitEstimate:
+        """Raises whatever would refuse the job, its destination included."""
+        try:
+            answer: InitEstimate | PissaError = ray.get(self._actor.estimate.remote(request), timeout=PLAN_SECONDS)
+        except ray.exceptions.GetTimeoutError:
+            raise UnavailableError(f"Reading {request.model} took more than {PLAN_SECONDS} s.") from None
+        except ray.exceptions.RayActorError:
+            raise UnavailableError(f"The planner stopped while it read {request.model}.") from None
+        if isinstance(answer, PissaError):
+            raise answer
+        return answer

@@ -1,0 +1,1 @@
+"""What the server must remember, in SQL."""

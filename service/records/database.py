@@ -1,0 +1,78 @@
+"""The connection to SQLite or PostgreSQL, and the schema's migrations."""
+
+import re
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+from sqlalchemy import URL, create_engine, event, select
+from sqlalchemy.exc import DBAPIError, SQLAlchemyError
+from sqlalchemy.orm import Session, sessionmaker
+
+from pissa_serve.clients.errors import InvalidRequestError, NotFoundError, UnavailableError
+from pissa_serve.service.principal import Principal
+from pissa_serve.service.records.tables import Record, visible
+from pissa_serve.service.redaction import redact
+from pissa_serve.service.settings import Settings
+
+
+class Database:
+    def __init__(self, settings: Settings) -> None:
+        default = URL.create("sqlite", database=str(settings.data_dir / "pissa.db"))
+        url = settings.database_url.get_secret_value() if settings.database_url else default
+        try:
+            self.engine = create_engine(url, pool_pre_ping=True, hide_parameters=True)
+        except ImportError as error:
+            raise InvalidRequestError(f"database_url needs the package {error.name}: install it.") from None
+        except (SQLAlchemyError, ValueError):
+            raise InvalidRequestError(
+                "database_url is not a URL such as postgresql+psycopg://USER@HOST/NAME."
+            ) from None
+        if self.engine.dialect.name == "sqlite":
+            if self.engine.url.database in (None, "", ":memory:"):
+                raise InvalidRequestError("database_url must name a file: several processes share the records.")
+            event.listen(self.engine, "connect", _configure_sqlite)
+        self._sessions = sessionmaker(self.engine, expire_on_commit=False)
+
+    def transaction(self) -> AbstractContextManager[Session]:
+        """Commits on leaving. Rows stay readable afterwards."""
+        return self._sessions.begin()
+
+    def ping(self) -> None:
+        with self.transaction() as session:
+            session.execute(select(1))
+
+    def migrate(self) -> None:
+        """Create the schema, or bring it up to date."""
+        from alembic import command, config, util
+
+        options = config.Config()
+        options.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
+        try:
+            with self.engine.begin() as connection:
+                if self.engine.dialect.name == "sqlite":
+                    connection.exec_driver_sql("BEGIN IMMEDIATE")  # its driver would commit each CREATE by itself
+                options.attributes["connection"] = connection
+                command.upgrade(options, "head")
+        except util.CommandError as error:
+            raise UnavailableError(f"The database was written by a newer release of pissa-serve: {error}") from None
+        except DBAPIError as error:
+            raise UnavailableError(
+                redact(f"Cannot open the database {self.engine.url.database}: {error.orig}")
+            ) from None
+        finally:
+            self.engine.dispose()
+
+
+def find(session: Session, table: type[Record], principal: Principal, record_id: str, noun: str) -> Record:
+    """The record with this id. Somebody else's cannot be told from one that does not exist."""
+    plausible = re.fullmatch(r"[a-z0-9-]{1,64}", record_id)  # PostgreSQL raises on a NUL
+    row = session.scalar(visible(table, principal).where(table.id == record_id)) if plausible else None
+    if row is None:
+        raise NotFoundError(f"There is no {noun} {record_id[:100]!r}.")
+    return row
+
+
+def _configure_sqlite(connection: Any, _: Any) -> None:
+    for pragma in ("busy_timeout = 30000", "journal_mode = WAL", "synchronous = FULL", "foreign_keys = ON"):
+        connection.execute(f"PRAGMA {pragma}")

@@ -1,0 +1,60 @@
+"""API keys. Only their hashes are stored."""
+
+import hashlib
+import secrets
+
+from pydantic import SecretStr
+from sqlalchemy import select
+
+from pissa_serve.clients.errors import AuthenticationError, InvalidRequestError
+from pissa_serve.clients.schemas.keys import KEY_PREFIX, KeyInfo, NewKey
+from pissa_serve.service.principal import ADMIN, Principal
+from pissa_serve.service.records.database import Database, find
+from pissa_serve.service.records.tables import KeyRow, new_id, now, visible
+
+
+def new_secret() -> str:
+    return KEY_PREFIX + secrets.token_urlsafe(32)
+
+
+def _digest(key: str) -> str:
+    """A plain hash is enough: a key has 256 random bits, so there is nothing to guess."""
+    return hashlib.sha256(key.encode()).hexdigest()
+
+
+def _info(row: KeyRow) -> KeyInfo:
+    return KeyInfo.model_validate(row, from_attributes=True)
+
+
+class Keys:
+    def __init__(self, database: Database, administrator: SecretStr) -> None:
+        self._database = database
+        self._administrator = _digest(administrator.get_secret_value())
+
+    def authenticate(self, key: str) -> Principal:
+        digest = _digest(key)
+        if secrets.compare_digest(digest, self._administrator):
+            return Principal(ADMIN)
+        with self._database.transaction() as session:
+            tenant = session.scalar(select(KeyRow.tenant).where(KeyRow.digest == digest, KeyRow.revoked.is_(None)))
+        if tenant is None:
+            raise AuthenticationError("The API key is wrong or has been revoked.")
+        return Principal(tenant)
+
+    def create(self, tenant: str) -> NewKey:
+        if tenant == ADMIN:
+            raise InvalidRequestError(f"The name {ADMIN} is the administrator's. Choose another.")
+        secret = new_secret()
+        with self._database.transaction() as session:
+            session.add(row := KeyRow(id=new_id("key"), tenant=tenant, digest=_digest(secret), revoked=None))
+        return NewKey(**_info(row).model_dump(), key=secret)
+
+    def list(self, principal: Principal) -> tuple[KeyInfo, ...]:
+        with self._database.transaction() as session:
+            return tuple(map(_info, session.scalars(visible(KeyRow, principal).order_by(KeyRow.number))))
+
+    def revoke(self, principal: Principal, key_id: str) -> KeyInfo:
+        with self._database.transaction() as session:
+            row = find(session, KeyRow, principal, key_id, "key")
+            row.revoked = row.revoked or now()
+        return _info(row)

@@ -1,0 +1,64 @@
+"""Starts and stops the whole service: data folder, records, Ray and the API."""
+
+import os
+import shlex
+import signal
+import socket
+from contextlib import ExitStack
+
+from pydantic import SecretStr
+
+from pissa_serve.actors.artifacts.store import open_store
+from pissa_serve.clients.errors import InvalidRequestError
+from pissa_serve.clients.schemas.keys import KEY_PREFIX
+from pissa_serve.service import data_folder
+from pissa_serve.service.embedded_ray import embedded_ray
+from pissa_serve.service.records.database import Database
+from pissa_serve.service.settings import Settings
+
+
+def run_server(settings: Settings) -> None:
+    """Serve until interrupted. Whatever can be refused is refused before Ray starts."""
+    with ExitStack() as stack:
+        _check_port(settings.host, settings.port)
+        stack.enter_context(data_folder.claim(settings.data_dir))
+        settings, key_hint = _with_key(settings)
+        open_store(settings.store_location).check_writable()
+        Database(settings).migrate()
+        for name in [name for name in os.environ if name.upper().startswith("PISSA_")]:
+            del os.environ[name]  # jobs and ranks have no use for the keys
+
+        print("Starting...", flush=True)
+        stack.enter_context(embedded_ray(jobs=True))
+        from pissa_serve.service.deployment import deployed
+
+        stack.enter_context(deployed(settings))
+        host = f"[{settings.host}]" if ":" in settings.host else settings.host
+        url = f"http://{host}:{settings.port}"
+        print(f"Serving on {url} (API docs at {url}/docs)\nData is in {settings.data_dir}\n{key_hint}", flush=True)
+        try:
+            while True:
+                signal.pause()
+        except KeyboardInterrupt:
+            print("Stopping...", flush=True)
+
+
+def _check_port(host: str, port: int) -> None:
+    """Serve binds with SO_REUSEPORT, and so would silently share the port with another server."""
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except (OSError, TypeError) as error:
+        reason = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        raise InvalidRequestError(f"Cannot listen on port {port} of {host}: {reason}. See --port and --host.") from None
+
+
+def _with_key(settings: Settings) -> tuple[Settings, str]:
+    """The settings with the administrator's key, and a line that says where it is without showing it."""
+    if settings.api_key is None:
+        key = SecretStr(data_folder.administrator_key(settings.data_dir))
+        path = shlex.quote(str(settings.data_dir / data_folder.KEY_FILE))
+        return settings.model_copy(update={"api_key": key}), f"For clients: export PISSA_API_KEY=$(cat {path})"
+    hint = "The administrator's key is the one you set."
+    if not settings.api_key.get_secret_value().startswith(KEY_PREFIX):
+        hint += f" The Tinker SDK accepts only keys that begin with {KEY_PREFIX}."
+    return settings, hint

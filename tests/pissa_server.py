@@ -1,0 +1,146 @@
+"""Real `pissa` commands: one server that most tests share, and the means to start another."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+
+from pissa_serve.clients import Client
+from pissa_serve.service.embedded_ray import MARK
+from tests.ray_cluster import eventually
+from tests.tiny_models import tiny_model
+
+PISSA = str(Path(sys.executable).with_name("pissa"))
+QUICK = {"rank": 2, "ranks": 1, "verify": False}
+"""The settings of the shortest job."""
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def environment(**changes):
+    """Free of this process's own Ray and of the developer's server."""
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("RAY_", "PISSA_"))}
+    return inherited | {name: str(value) for name, value in changes.items()}
+
+
+def pissa(*arguments, **variables):
+    """Run a command to its end."""
+    command = [PISSA, *map(str, arguments)]
+    return subprocess.run(command, env=environment(**variables), capture_output=True, text=True)
+
+
+class Command:
+    """A running command, with all that it starts, orphans included."""
+
+    def __init__(self, log, *arguments, **variables):
+        self.log, self._tag = log, uuid.uuid4().hex
+        with log.open("w") as file:
+            self.process = subprocess.Popen(
+                [PISSA, *map(str, arguments)],
+                env=environment(TEST_COMMAND=self._tag, **variables),
+                stdout=file,
+                stderr=file,
+                start_new_session=True,
+            )
+
+    def processes(self, containing=""):
+        return [
+            process
+            for process in psutil.process_iter(["environ", "cmdline"])
+            if (process.info["environ"] or {}).get("TEST_COMMAND") == self._tag
+            and containing in " ".join(process.info["cmdline"] or ())
+        ]
+
+    def ray_folder(self):
+        return Path(self.processes("gcs_server")[0].environ()[MARK])
+
+    def interrupt(self):
+        """Ctrl-C, which a terminal sends to the whole process group."""
+        os.killpg(self.process.pid, signal.SIGINT)
+        return self.process.wait(60)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        try:
+            self.process.terminate()
+            self.process.wait(60)
+        finally:
+            for process in self.processes():
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+
+
+class Server(Command):
+    """`pissa serve` with its data in `folder`, and any further arguments and variables. Use it in a `with`."""
+
+    def __init__(self, folder, *arguments, port=None, **variables):
+        self.folder, self.data_dir, self.port = folder, folder / "data", port or free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        own = ("serve", "--port", self.port, "--data-dir", self.data_dir)
+        super().__init__(folder / "server.log", *own, *arguments, **variables)
+        self._key = variables.get("PISSA_API_KEY")
+
+    def __enter__(self):
+        try:
+            eventually(lambda: self.process.poll() is not None or "Serving on" in self.log.read_text(), 240)
+            assert self.process.poll() is None, self.log.read_text()
+        except BaseException:
+            self.__exit__()
+            raise
+        self.key = self._key or (self.data_dir / "admin.key").read_text().strip()
+        self.admin = Client(self.url, self.key)
+        return self
+
+    def new_key(self, tenant=None):
+        return self.admin.create_key(tenant or f"tenant-{uuid.uuid4().hex[:8]}")
+
+    def request(self, method, path, key=None, headers=None, **options):
+        """A plain request, by default as the administrator. An empty key sends none."""
+        key = self.key if key is None else key
+        headers = ({"Authorization": f"Bearer {key}"} if key else {}) | (headers or {})
+        return httpx.request(method, self.url + path, headers=headers, timeout=150, trust_env=False, **options)
+
+    def pissa(self, *arguments):
+        return pissa(*arguments, PISSA_SERVER=self.url, PISSA_API_KEY=self.key)
+
+    def ray_variables(self):
+        """What lets another process join this server's Ray."""
+        address = (self.ray_folder() / "ray_current_cluster").read_text()
+        own = self.processes("gcs_server")[0].environ()
+        shared = ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN", "RAY_USAGE_STATS_ENABLED", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER")
+        return {name: own[name] for name in shared} | {"RAY_ADDRESS": address}
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    """Tenants may read the tiny llama, and write below `outputs/TENANT` in the server's `folder`."""
+    folder = tmp_path_factory.mktemp("server")
+    (folder / "server.toml").write_text(
+        f"allow_read = ['{tiny_model('llama')}']\n"
+        f"allow_write = ['{folder}/outputs/{{tenant}}']\n"
+        "max_unfinished_jobs = 4\n"
+    )
+    with Server(folder, "--config", folder / "server.toml") as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def finished_job(server):
+    """A verified job of the tenant `alice`, and her key."""
+    key = server.new_key("alice").key
+    job = Client(server.url, key).submit_init(tiny_model("llama"), rank=4, tp=2, idempotency_key="first")
+    job.wait(300)
+    return job, key
