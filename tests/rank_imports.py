@@ -3,4 +3,4 @@
 import peft  # noqa: F401
 import pytest  # noqa: F401
 
-import pissa_serve.actors.models.gpt.stage  # noqa: F401
+import pissa_serve.actors.training.trainer  # noqa: F401

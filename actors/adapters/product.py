@@ -43,7 +43,7 @@ def adapt_with(owners: Sequence[Adapter | None]) -> Adapt:
         if not (torch.is_grad_enabled() and x.requires_grad):
             _add_products(x, y, work)
             return y
-        result: Tensor = _AdapterProduct.apply(x, y, work)
+        result: Tensor = _AdapterProduct.apply(x, y, work)  # type: ignore[no-untyped-call]
         return result
 
     return adapt
@@ -68,12 +68,11 @@ class WholeFactors:
     device: torch.device
 
     def operands(self, site: Site) -> Operands | None:
-        found = [(shard, pair) for shard in site.shards if (pair := self.factors(shard.projection)) is not None]
+        found = {shard: shard.cut(*pair) for shard in site.shards if (pair := self.factors(shard.projection))}
         if not found:
             return None
-        down = torch.cat([a[:, shard.inputs.start : shard.inputs.stop] for shard, (a, _) in found])
-        up = torch.cat([b[shard.outputs.start : shard.outputs.stop] for shard, (_, b) in found]).T
-        columns = part_columns([shard for shard, _ in found])
+        down, up = torch.cat([a for a, _ in found.values()]), torch.cat([b for _, b in found.values()]).T
+        columns = part_columns(list(found))
         # fp32, as PEFT computes whatever dtype the factors were stored in.
         return Operands(down.to(self.device, torch.float32), up.to(self.device, torch.float32), columns, self.scale)
 

@@ -2,10 +2,14 @@
 
 import itertools
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from pissa_serve.actors.models.architecture import Architecture
 from pissa_serve.actors.models.layouts import Place, share
 from pissa_serve.actors.models.projection import Projection
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _FUSED_WITH = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}
 _SPLIT_BY_INPUTS = ("o_proj", "down_proj")
@@ -20,6 +24,10 @@ class Shard:
     inputs: range
     first_column: int
     """Where its outputs begin within those of its site."""
+
+    def cut(self, a: "Tensor", b: "Tensor") -> tuple["Tensor", "Tensor"]:
+        """This rank's parts of an adapter's whole factors A [r, in] and B [out, r]."""
+        return a[:, self.inputs.start : self.inputs.stop], b[self.outputs.start : self.outputs.stop]
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -68,10 +68,7 @@ def _widen_gloo() -> None:
         input_split_sizes: Any = None,
         **rest: Any,
     ) -> Any:
-        splits = (
-            None if sizes is None else [int(n) for n in sizes] for sizes in (output_split_sizes, input_split_sizes)
-        )
-        return all_to_all_single(output, input, *splits, **rest)
+        return all_to_all_single(output, input, _listed(output_split_sizes), _listed(input_split_sizes), **rest)
 
     def with_uneven_sizes(pieces: list[torch.Tensor], own: torch.Tensor, group: Any = None, **rest: Any) -> Any:
         if all(piece.shape == own.shape for piece in pieces):
@@ -83,3 +80,7 @@ def _widen_gloo() -> None:
 
     for name, replacement in (("all_to_all_single", with_listed_splits), ("all_gather", with_uneven_sizes)):
         setattr(dist, name, replacement)
+
+
+def _listed(sizes: Any) -> list[int] | None:
+    return None if sizes is None else [int(size) for size in sizes]

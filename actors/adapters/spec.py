@@ -1,0 +1,37 @@
+"""What an adapter is and where it starts from. No torch."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pissa_serve.clients.schemas.lora import LoraSettings
+from pissa_serve.clients.schemas.training import AdapterDType
+
+Tier = Literal["device", "host", "storage"]
+
+
+@dataclass(frozen=True)
+class TenantSpec:
+    settings: LoraSettings
+    init: Literal["lora", "pissa"]
+    seed: int = 0
+    """Decides LoRA's random A. Nothing else in training is random."""
+    dtype: AdapterDType = "float32"
+    """What the adapter's products are computed in. Its weights and Adam state are always fp32."""
+    expert_dtype: AdapterDType | None = None
+    """The same for routed experts. Default: `dtype`."""
+
+
+@dataclass(frozen=True)
+class FromCheckpoint:
+    location: str
+    optimizer: bool = True
+    """Whether to take Adam's state, the step count and any pending gradient along."""
+
+
+@dataclass(frozen=True)
+class FromPeft:
+    location: str
+
+
+Origin = FromCheckpoint | FromPeft | None
+"""None: a fresh adapter."""

@@ -1,0 +1,171 @@
+"""Keeps the tenants that are in use on the device, and the others in host memory or object storage."""
+
+import contextlib
+import itertools
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from pissa_serve.actors.adapters import tiers
+from pissa_serve.actors.adapters.agreement import largest, together
+from pissa_serve.actors.adapters.flat_layout import FlatLayout
+from pissa_serve.actors.adapters.spec import TenantSpec, Tier
+from pissa_serve.actors.adapters.tenant import Tenant, peak_bytes
+from pissa_serve.actors.adapters.tiers import Spilled
+from pissa_serve.actors.artifacts.store import ObjectStore
+from pissa_serve.clients.errors import ConflictError, InvalidRequestError, NotFoundError, PissaError, StorageError
+
+
+@dataclass
+class _Entry:
+    size: int
+    """The most that the tenant takes on any rank, so that all ranks count alike."""
+    spec: TenantSpec
+    layout: FlatLayout
+    frozen: bool
+    state: Tenant | Spilled
+
+
+class AdapterStore:
+    """Every rank makes the same calls, and so the same moves. The least recently used tenant leaves a tier first.
+
+    A move builds the new copy on all ranks before any rank lets go of the old one, so a failed move changes nothing.
+    """
+
+    def __init__(self, device: torch.device, device_bytes: int, host_bytes: int, storage: ObjectStore) -> None:
+        self._device, self._storage = device, storage
+        self._budgets: dict[Tier, int] = {"device": device_bytes, "host": host_bytes}
+        self._tiers: dict[Tier, OrderedDict[str, _Entry]] = {t: OrderedDict() for t in ("device", "host", "storage")}
+        self._spills = itertools.count()
+        self.used: Counter[Tier] = Counter()
+        self.moves: Counter[tuple[Tier, Tier]] = Counter()
+        self.moved_bytes: Counter[tuple[Tier, Tier]] = Counter()
+
+    def tiers(self) -> dict[str, Tier]:
+        return {name: tier for tier, entries in self._tiers.items() for name in entries}
+
+    def check_new(self, name: str, spec: TenantSpec, layout: FlatLayout, frozen: bool) -> int:
+        """Refuse a tenant that could never be added, or give its size."""
+        if any(name in entries for entries in self._tiers.values()):
+            raise ConflictError(f"There already is an adapter {name}.")
+        if (size := largest(peak_bytes(spec, layout.size, frozen))) > self._budgets["device"]:
+            raise InvalidRequestError(
+                f"The adapter needs {size:,} bytes on a rank, and the pool has {self._budgets['device']:,} for all "
+                "adapters. Choose a lower rank or expert rank, or fewer targets."
+            )
+        return size
+
+    def add(
+        self, name: str, spec: TenantSpec, layout: FlatLayout, frozen: bool, build: Callable[[], Mapping[str, Tensor]]
+    ) -> None:
+        """`build` makes the tensors on the device, once there is room for them."""
+        size = self.check_new(name, spec, layout, frozen)
+        self._make_room("device", size, keep=())
+        tenant = together(lambda: Tenant(spec, layout, build(), frozen))
+        self._enter(name, _Entry(size, spec, layout, frozen, tenant), "device")
+
+    def remove(self, name: str) -> None:
+        self._leave(name, self._tier(name))
+
+    def size(self, name: str) -> int:
+        return self._tiers[self._tier(name)][name].size
+
+    def resident(self, name: str, keep: Collection[str] = ()) -> Tenant:
+        """The tenant, on the device, with those in `keep` left there. Valid until a call that does not keep it."""
+        if (tier := self._tier(name)) != "device":
+            self._tiers[tier].move_to_end(name)
+            self._make_room("device", self.size(name), keep={name, *keep})
+            self._move(name, "device")
+        self._tiers["device"].move_to_end(name)
+        state = self._tiers["device"][name].state
+        assert isinstance(state, Tenant)
+        return state
+
+    def in_groups(self, names: Sequence[str | None], mixing: bool) -> Iterator[dict[int, Tenant | PissaError | None]]:
+        """Make these tenants resident, as many at a time as fit, or one at a time without `mixing`.
+
+        Each group maps positions in `names` to a tenant, or to why it could not be loaded. None stays None.
+        """
+        group: dict[int, Tenant | PissaError | None] = {}
+        held: dict[str, int] = {}
+        for index, name in enumerate(names):
+            try:
+                size = 0 if name is None or name in held else self.size(name)
+                if group and (not mixing or size + sum(held.values()) > self._budgets["device"]):
+                    yield group
+                    group, held = {}, {}
+                group[index] = None if name is None else self.resident(name, keep=held)
+                held |= {} if name is None else {name: self.size(name)}
+            except PissaError as error:
+                group[index] = error
+        if group:
+            yield group
+
+    def evict(self, name: str) -> None:
+        """Move a tenant to object storage, freeing its memory."""
+        if self._tier(name) != "storage":
+            self._move(name, "storage")
+
+    def _tier(self, name: str) -> Tier:
+        for tier, entries in self._tiers.items():
+            if name in entries:
+                return tier
+        raise NotFoundError(f"There is no adapter {name}.")
+
+    def _make_room(self, tier: Tier, size: int, keep: Collection[str]) -> bool:
+        """Whether there is room now. Nothing moves for a tenant that could not fit anyway."""
+        entries = self._tiers[tier]
+        if size + sum(entries[name].size for name in keep if name in entries) > self._budgets[tier]:
+            assert tier == "host", "more tenants are wanted at once than the device holds"
+            return False
+        while self.used[tier] + size > self._budgets[tier]:
+            victim = next(name for name in entries if name not in keep)
+            fits = tier == "device" and self._make_room("host", entries[victim].size, keep)
+            self._move(victim, "host" if fits else "storage")
+        return True
+
+    def _move(self, name: str, target: Tier) -> None:
+        source = self._tier(name)
+        entry = self._tiers[source][name]
+        key = f"{dist.get_rank()}-{next(self._spills)}"
+        try:
+            state = together(lambda: self._copy(entry, target, key))
+        except Exception:
+            self._delete([key] if target == "storage" else [])
+            raise
+        self._leave(name, source)
+        entry.state = state
+        self._enter(name, entry, target)
+        self.moves[source, target] += 1
+        self.moved_bytes[source, target] += entry.size
+
+    def _copy(self, entry: _Entry, target: Tier, key: str) -> Tenant | Spilled:
+        if isinstance(entry.state, Spilled):
+            names, tensors = set(entry.state.shapes), tiers.read_back(entry.state, self._device)
+        elif target == "storage":
+            return tiers.spill(entry.state.tensors, self._storage, key)
+        else:
+            device = self._device if target == "device" else torch.device("cpu")
+            names, tensors = set(entry.state.tensors), tiers.copy_tensors(entry.state.tensors, device)
+        if names != set(tensors):
+            raise AssertionError(f"A swap turned {sorted(names)} into {sorted(tensors)}.")
+        return Tenant(entry.spec, entry.layout, tensors, entry.frozen)
+
+    def _enter(self, name: str, entry: _Entry, tier: Tier) -> None:
+        self._tiers[tier][name] = entry
+        self.used[tier] += entry.size
+
+    def _leave(self, name: str, tier: Tier) -> None:
+        entry = self._tiers[tier].pop(name)
+        self.used[tier] -= entry.size
+        self._delete([entry.state.key] if isinstance(entry.state, Spilled) else [])
+
+    def _delete(self, keys: Iterable[str]) -> None:
+        # A leftover object costs only space, while raising on one rank would set it apart from the others.
+        for key in keys:
+            with contextlib.suppress(StorageError):
+                self._storage.delete(key)

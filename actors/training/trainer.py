@@ -1,0 +1,197 @@
+"""One rank of a trainer pool. It needs `torch.distributed` and no Ray."""
+
+import functools
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import torch
+
+from pissa_serve.actors.adapters import origins
+from pissa_serve.actors.adapters.agreement import from_all_ranks
+from pissa_serve.actors.adapters.flat_layout import FlatLayout
+from pissa_serve.actors.adapters.optimizer import adam_step
+from pissa_serve.actors.adapters.saving import Save, begin_save
+from pissa_serve.actors.adapters.spec import FromCheckpoint, FromPeft, Origin, TenantSpec
+from pissa_serve.actors.adapters.store import AdapterStore
+from pissa_serve.actors.adapters.tenant import Tenant
+from pissa_serve.actors.artifacts.checkpoint import CheckpointReader
+from pissa_serve.actors.artifacts.checkpoint_index import CheckpointIndex, read_index
+from pissa_serve.actors.artifacts.fingerprint import fingerprint, tensor_digests
+from pissa_serve.actors.artifacts.peft_import import read_peft_adapter
+from pissa_serve.actors.artifacts.source import ModelSource
+from pissa_serve.actors.artifacts.store import open_store
+from pissa_serve.actors.artifacts.tensor_reader import TensorReader
+from pissa_serve.actors.models.architecture import Architecture
+from pissa_serve.actors.models.gpt.stage import Stage
+from pissa_serve.actors.models.process_groups import join
+from pissa_serve.actors.models.projection import HEAD, select_projections
+from pissa_serve.actors.pissa.cache import PissaCache
+from pissa_serve.actors.training.orders import SampleWork, StoreStatus, TrainerSettings, Work, check_data
+from pissa_serve.actors.training.passes import run_pass
+from pissa_serve.actors.training.sampler import Sampler
+from pissa_serve.actors.training.stopping import StopRules
+from pissa_serve.clients.errors import ArtifactError, InvalidRequestError, PissaError
+from pissa_serve.clients.schemas.lora import LoraSettings
+from pissa_serve.clients.schemas.manifest import SourceRecord
+from pissa_serve.clients.schemas.sampling import SampleResult
+from pissa_serve.clients.schemas.training import AdamSettings, PassResult, StepResult
+
+Result = TypeVar("Result")
+
+
+class Trainer:
+    """Every rank gets every call, in the same order, and every call names its adapter.
+
+    A `PissaError` is raised or returned by all ranks alike and leaves them in step. After any other error the group
+    must be rebuilt. Results that can be large are returned by the first rank alone.
+    """
+
+    def __init__(self, source: ModelSource, architecture: Architecture, settings: TrainerSettings) -> None:
+        self._settings = settings
+        self._groups = groups = join(settings.layout)
+        weights = TensorReader(source.fetch(groups.place.rank), source.tensors)
+        self._writer = ThreadPoolExecutor(1)
+        hashing = self._writer.submit(
+            tensor_digests, TensorReader(source.fetch(), source.tensors), groups.place.rank, settings.layout.ranks
+        )
+        self.stage = Stage(
+            architecture,
+            groups,
+            weights,
+            getattr(torch, settings.dtype),
+            grouped_experts=settings.grouped_experts,
+            recompute=settings.recompute,
+        )
+        digests = {name: digest for part in from_all_ranks(hashing.result()) for name, digest in part.items()}
+        self._base = source.record(fingerprint(source.tensors, digests))
+        self.store = AdapterStore(groups.device, settings.device_bytes, settings.host_bytes, open_store(settings.spill))
+        self.pissa = PissaCache(self.stage, source, weights)
+        self._sampler = Sampler(self.stage, self.store, StopRules(source), settings)
+        self._saves: dict[str, Save] = {}
+        self._layout = functools.lru_cache(64)(self._new_layout)
+
+    def base(self) -> SourceRecord:
+        return self._base
+
+    def status(self) -> StoreStatus:
+        store = self.store
+        return StoreStatus(store.tiers(), dict(store.used), dict(store.moves), dict(store.moved_bytes))
+
+    def create(self, name: str, spec: TenantSpec, origin: Origin = None, frozen: bool = False) -> None:
+        """With an origin, `spec` must have its settings and kind. A frozen adapter can only be run forward."""
+        layout = self._layout(spec.settings)
+        final_layout = self._frozen_layout(spec) if frozen else layout
+        self.store.check_new(name, spec, final_layout, frozen)
+        if origin is None and spec.init == "pissa":
+            targeted = select_projections(self.stage.architecture.projections, spec.settings)
+            self.pissa.prepare([p for p in targeted if p.name != HEAD], spec.settings)
+
+        def build() -> origins.State:
+            state = self._state(spec, layout, origin)
+            return origins.frozen(Tenant(spec, layout, state), final_layout) if frozen else state
+
+        self.store.add(name, spec, final_layout, frozen, build)
+
+    def freeze(self, name: str, frozen_name: str) -> None:
+        """Keep the adapter as it is now, to sample from while training goes on."""
+        tenant = self._trainable(self.store.resident(name))
+        layout = self._frozen_layout(tenant.spec)
+        self.store.add(frozen_name, tenant.spec, layout, True, lambda: origins.frozen(tenant, layout))
+
+    def delete(self, name: str) -> None:
+        self.store.remove(name)
+
+    def evict(self, name: str) -> None:
+        self.store.evict(name)
+
+    def run(
+        self, works: Sequence[Work], backward: bool, micro_batch_tokens: int | None = None
+    ) -> list[PassResult | PissaError] | None:
+        """One result for each work, whose failure touches no other. With `backward`, an adapter may appear once."""
+        results: dict[int, PassResult | PissaError] = {}
+        for tenants in self.store.in_groups([work.adapter for work in works], self._settings.mixing):
+            ready = {}
+            for index, tenant in tenants.items():
+                try:
+                    ready[index] = self._checked(works[index], tenant, backward)
+                except PissaError as error:
+                    results[index] = error
+            if ready:
+                budget = micro_batch_tokens or self._settings.micro_batch_tokens
+                outcomes = run_pass(self.stage, [works[i] for i in ready], list(ready.values()), backward, budget)
+                results.update(zip(ready, outcomes, strict=True))
+        return self._from_first_rank([results[index] for index in range(len(works))])
+
+    def step(self, steps: Sequence[tuple[str, AdamSettings]]) -> list[StepResult | PissaError]:
+        results: list[StepResult | PissaError] = []
+        for name, settings in steps:
+            try:
+                results.append(adam_step(self._trainable(self.store.resident(name)), settings, self._groups))
+            except PissaError as error:
+                results.append(error)
+        return results
+
+    def sample(
+        self, new: Sequence[SampleWork], steps: int, cancel: Iterable[str] = ()
+    ) -> dict[str, SampleResult | PissaError] | None:
+        """Start the new requests, give all unfinished ones up to `steps` more tokens, and return those that ended."""
+        return self._from_first_rank(self._sampler.run(new, steps, cancel))
+
+    def begin_save(self, name: str, location: str, optimizer: bool = True) -> None:
+        """Copy the adapter and start writing it. With `optimizer`, Adam's state and a pending gradient are included."""
+        tenant = self._trainable(self.store.resident(name))
+        self._saves[location] = begin_save(
+            tenant, self._groups, self._base, open_store(location), optimizer, self._writer
+        )
+
+    def finish_save(self, location: str, wait: bool = True) -> CheckpointIndex | None:
+        """Publish the checkpoint. Without `wait`, None means that it is still being written: ask again later."""
+        save = self._saves.pop(location)
+        if (index := save.finish(wait)) is None:
+            self._saves[location] = save
+        return index
+
+    def _new_layout(self, settings: LoraSettings, widen: int = 1) -> FlatLayout:
+        targeted = select_projections(self.stage.architecture.projections, settings)
+        return FlatLayout(self.stage.sites.values(), targeted, settings, widen)
+
+    def _frozen_layout(self, spec: TenantSpec) -> FlatLayout:
+        return self._layout(spec.settings, 2 if spec.init == "pissa" else 1)
+
+    def _state(self, spec: TenantSpec, layout: FlatLayout, origin: Origin) -> origins.State:
+        device = self._groups.device
+        if origin is None:
+            return origins.fresh(spec, layout, device, self.pissa)
+        store = open_store(origin.location)
+        if isinstance(origin, FromCheckpoint):
+            index = read_index(store)
+            index.check_base(self._base.model, self._base.fingerprint)
+            _check_unchanged(origin, spec, index.settings, index.init)
+            if origin.optimizer and "exp_avg" not in index.kinds:
+                raise ArtifactError("The checkpoint was saved without optimizer state. Load only its weights.")
+            return origins.from_checkpoint(spec, layout, device, CheckpointReader(store, index), origin.optimizer)
+        adapter = read_peft_adapter(store, self.stage.architecture, self._base)
+        _check_unchanged(origin, spec, adapter.settings, "lora")
+        state = origins.blank(spec, layout, device)
+        origins.fill(state["weight"], layout, functools.partial(adapter.read, TensorReader(store, adapter.entries)))
+        return state
+
+    def _checked(self, work: Work, tenant: Tenant | PissaError | None, backward: bool) -> Tenant | None:
+        if isinstance(tenant, PissaError):
+            raise tenant
+        check_data(work.data, work.loss, self.stage.architecture.vocab_size, self._settings.max_sequence_tokens)
+        return self._trainable(tenant) if backward else tenant
+
+    def _trainable(self, tenant: Tenant | None) -> Tenant:
+        if tenant is None or tenant.frozen:
+            raise InvalidRequestError("The base and frozen adapters can only be run forward.")
+        return tenant
+
+    def _from_first_rank(self, result: Result) -> Result | None:
+        return result if self._groups.place.rank == 0 else None
+
+
+def _check_unchanged(origin: FromCheckpoint | FromPeft, spec: TenantSpec, settings: LoraSettings, init: str) -> None:
+    if (spec.settings, spec.init) != (settings, init):
+        raise ArtifactError(f"The adapter at {origin.location} does not have the settings that were asked for.")

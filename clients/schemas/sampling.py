@@ -1,0 +1,38 @@
+"""Sampling requests and their results."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, StringConstraints
+
+from pissa_serve.clients.schemas.base import Answer, Schema, Seed
+from pissa_serve.clients.schemas.training import MAX_SEQUENCE_TOKENS, PerToken, TokenId
+
+StopString = Annotated[str, StringConstraints(min_length=1, max_length=256)]
+
+
+class SampleRequest(Schema):
+    prompt: PerToken[TokenId]
+    num_samples: int = Field(1, ge=1, le=1024)
+    max_tokens: int | None = Field(
+        None, ge=1, le=MAX_SEQUENCE_TOKENS, description="New tokens per sample. Default: as many as fit."
+    )
+    temperature: float = Field(1.0, ge=0, le=1000, description="0 takes the likeliest token.")
+    top_k: int | None = Field(None, ge=1, le=2**31)
+    top_p: float = Field(1.0, gt=0, le=1)
+    seed: Seed | None = Field(None, description="Default: a fresh one.")
+    stop: tuple[TokenId | StopString, ...] = Field(
+        (), max_length=256, description="Token ids and strings that end a sample, which then includes them."
+    )
+    ignore_eos: bool = Field(False, description="Go on past the model's end-of-sequence tokens.")
+    prompt_logprobs: bool = False
+
+
+class Sample(Answer):
+    tokens: list[int]
+    logprobs: list[float] = Field(description="Under the model itself, before temperature, top-k and top-p.")
+    stop_reason: Literal["stop", "length"]
+
+
+class SampleResult(Answer):
+    samples: list[Sample]
+    prompt_logprobs: list[float | None] | None = Field(None, description="The first token has none.")

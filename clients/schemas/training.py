@@ -1,0 +1,89 @@
+"""What a tenant sends to train, and what it gets back."""
+
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from pissa_serve.clients.schemas.base import Answer, Schema
+
+MAX_SEQUENCE_TOKENS = 2**20
+
+
+def _as_list(value: Any) -> Any:
+    """Accepts NumPy arrays and torch tensors without importing either."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+Item = TypeVar("Item")
+PerToken = Annotated[list[Item], Field(min_length=1, max_length=MAX_SEQUENCE_TOKENS), BeforeValidator(_as_list)]
+TokenId = Annotated[int, Field(ge=0, lt=2**31)]
+LossName = Literal["cross_entropy", "importance_sampling", "ppo", "cispo", "dro"]
+AdapterDType = Literal["float32", "bfloat16"]
+
+_LOSS_DEFAULTS: dict[LossName, dict[str, float]] = {
+    "cross_entropy": {},
+    "importance_sampling": {},
+    "ppo": {"clip_low": 0.8, "clip_high": 1.2},
+    "cispo": {"clip_low": 0.0, "clip_high": 4.0},
+    "dro": {"beta": 0.05},
+}
+
+
+class Datum(Schema):
+    """One sequence. `targets[i]` is the token to predict after `tokens[: i + 1]`; all lists are equally long."""
+
+    tokens: PerToken[TokenId]
+    targets: PerToken[TokenId]
+    weights: PerToken[float] | None = Field(None, description="Multiplies each token's loss. Default: ones.")
+    logprobs: PerToken[float] | None = Field(None, description="For RL losses: the targets' under the sampling policy.")
+    advantages: PerToken[float] | None = Field(None, description="For RL losses.")
+
+    @model_validator(mode="after")
+    def _check_lengths(self) -> Self:
+        for name in ("targets", "weights", "logprobs", "advantages"):
+            if (values := getattr(self, name)) is not None and len(values) != len(self.tokens):
+                raise ValueError(f"there are {len(self.tokens)} tokens but {len(values)} {name}")
+        return self
+
+
+class Loss(Schema):
+    """A loss and its settings. Every loss is a sum over tokens."""
+
+    name: LossName = "cross_entropy"
+    clip_low: float | None = Field(None, ge=0, description="The ratio's lower bound. Default: 0.8 (ppo), 0 (cispo).")
+    clip_high: float | None = Field(None, ge=0, description="The ratio's upper bound. Default: 1.2 (ppo), 4 (cispo).")
+    beta: float | None = Field(None, ge=0, description="The weight of dro's quadratic penalty. Default: 0.05.")
+
+    @property
+    def settings(self) -> dict[str, float]:
+        return _LOSS_DEFAULTS[self.name] | self.model_dump(exclude={"name"}, exclude_none=True)
+
+    @model_validator(mode="after")
+    def _check_settings(self) -> Self:
+        settings = self.settings
+        if unused := settings.keys() - _LOSS_DEFAULTS[self.name].keys():
+            raise ValueError(f"the loss {self.name} has no setting {min(unused)}")
+        if settings.get("clip_low", 0) > settings.get("clip_high", 0):
+            raise ValueError("clip_low is above clip_high")
+        return self
+
+
+class AdamSettings(Schema):
+    """One step of torch's AdamW."""
+
+    learning_rate: float = Field(ge=0, le=1e6)
+    beta1: float = Field(0.9, ge=0, le=0.999999)
+    beta2: float = Field(0.95, ge=0, le=0.999999)
+    eps: float = Field(1e-8, ge=1e-30, le=1e6)
+    weight_decay: float = Field(0.0, ge=0, le=1e6)
+    grad_clip_norm: float = Field(0.0, ge=0, description="Scales the gradient down to this norm. 0: no clipping.")
+
+
+class PassResult(Answer):
+    loss: float = Field(description="The sum over all tokens.")
+    logprobs: list[list[float]] = Field(description="For each datum, each target's log-probability.")
+
+
+class StepResult(Answer):
+    grad_norm: float = Field(description="Before clipping.")
+    step: int = Field(description="The adapter's steps so far. With no gradient pending, none is taken.")

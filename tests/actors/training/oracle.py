@@ -1,0 +1,81 @@
+"""Training as the textbook has it: transformers' model with `W + s·(BA − B₀A₀)` for weights, and torch's AdamW."""
+
+import torch
+from torch.func import functional_call
+from transformers import AutoModelForCausalLM
+
+
+class AdamOracle:
+    """torch's AdamW on the factors of a checkpoint."""
+
+    def __init__(self, state):
+        self.weights = {
+            k.removesuffix(".weight"): t.clone().requires_grad_() for k, t in state.items() if k.endswith(".weight")
+        }
+        self.starts = {k: t for k, t in state.items() if k.endswith(".start")}
+        self.optimizer = torch.optim.AdamW(self.weights.values(), foreach=False)
+
+    def step(self, adam):
+        self.optimizer.param_groups[0].update(
+            lr=adam.learning_rate, betas=(adam.beta1, adam.beta2), eps=adam.eps, weight_decay=adam.weight_decay
+        )
+        norm = torch.nn.utils.clip_grad_norm_(self.weights.values(), adam.grad_clip_norm or torch.inf)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return norm.item()
+
+    def take_gradients(self, state):
+        for name, weight in self.weights.items():
+            weight.grad = state[f"{name}.grad"].clone()
+
+    def state(self):
+        state = dict(self.starts)
+        for name, weight in self.weights.items():
+            kept = self.optimizer.state[weight]
+            state |= {f"{name}.weight": weight.detach(), "step": kept["step"]}
+            state |= {f"{name}.{moment}": kept[moment] for moment in ("exp_avg", "exp_avg_sq")}
+        return state
+
+
+class ModelOracle(AdamOracle):
+    def __init__(self, folder, state, scale):
+        super().__init__(state)
+        self.scale = scale
+        self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+
+    def logprobs(self, data):
+        weights, scores = self._merged(), []
+        for datum in data:
+            logits = functional_call(self.model, weights, torch.tensor([datum.tokens]), tie_weights=False).logits[0]
+            scores.append(logits.log_softmax(-1).gather(1, torch.tensor(datum.targets)[:, None])[:, 0])
+        return torch.cat(scores)
+
+    def backward(self, data):
+        logprobs = self.logprobs(data)
+        loss = -(logprobs * torch.tensor([w for datum in data for w in datum.weights])).sum()
+        loss.backward()
+        return loss.item(), logprobs.detach()
+
+    def _merged(self):
+        weights = {name: p.clone() for name, p in self.model.named_parameters(remove_duplicate=False)}
+        for name in [key.removesuffix(".lora_A") for key in self.weights if key.endswith("A")]:
+            update = self.weights[f"{name}.lora_B"] @ self.weights[f"{name}.lora_A"]
+            if self.starts:
+                update = update - self.starts[f"{name}.lora_B.start"] @ self.starts[f"{name}.lora_A.start"]
+            weight_of(weights, name).add_(self.scale * update)
+        return weights
+
+
+def weight_of(parameters, projection):
+    """A view of one projection in transformers' parameters, where experts are fused."""
+    if ".experts." not in projection:
+        return parameters[f"{projection}.weight"]
+    block, expert, target = projection.rsplit(".", 2)
+    if target == "down_proj":
+        return parameters[f"{block}.down_proj"][int(expert)]
+    gate_up = parameters[f"{block}.gate_up_proj"][int(expert)]
+    return gate_up[: len(gate_up) // 2] if target == "gate_proj" else gate_up[len(gate_up) // 2 :]
+
+
+def joined(result):
+    return torch.tensor([value for row in result.logprobs for value in row])

@@ -1,0 +1,123 @@
+"""Drive a `Trainer` on real ranks, without Ray."""
+
+import json
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+
+from pissa_serve.actors.adapters.spec import TenantSpec
+from pissa_serve.actors.artifacts.source import resolve_source
+from pissa_serve.actors.models.families import read_architecture
+from pissa_serve.actors.models.layouts import resolve_layout
+from pissa_serve.actors.training.orders import TrainerSettings, Work
+from pissa_serve.clients.errors import PissaError
+from pissa_serve.clients.schemas.layout import LayoutOptions
+from pissa_serve.clients.schemas.lora import LoraSettings
+from pissa_serve.clients.schemas.training import AdamSettings, Datum, Loss
+from tests.ranks import run_ranks
+
+# Adam turns a gradient near zero into a full step in the direction of its rounding error, unless eps is large.
+ADAM = AdamSettings(learning_rate=0.01, beta1=0.8, beta2=0.9, eps=1e-2, weight_decay=0.1)
+CROSS_ENTROPY = Loss()
+
+
+def spec(init="lora", rank=4, seed=0, dtype="float32", expert_dtype=None, **settings):
+    return TenantSpec(LoraSettings(rank=rank, **settings), init, seed, dtype, expert_dtype)
+
+
+def batch(seed, lengths=(9, 14, 9), weight=1.0):
+    generator = torch.Generator().manual_seed(seed)
+    rows = [torch.randint(131, (length + 1,), generator=generator) for length in lengths]
+    weights = [weight * torch.rand(length, generator=generator) for length in lengths]
+    return [Datum(tokens=ids[:-1], targets=ids[1:], weights=w) for ids, w in zip(rows, weights, strict=True)]
+
+
+def describe(model):
+    source = resolve_source(str(model))
+    return source, read_architecture(source.config, source.shapes)
+
+
+def run_pool(model, scratch, script, *args, layout=None, **settings):
+    """Call `script(pool, *args)` on every rank and return the first rank's result."""
+    source, architecture = describe(model)
+    resolved = resolve_layout(LayoutOptions(**layout or {}), architecture, 1)
+    defaults = {"dtype": "float32", "max_sequence_tokens": 256, "spill": str(scratch / "spill")}
+    settings = TrainerSettings(resolved, **defaults | settings)
+    return run_ranks(resolved.ranks, _main, source, architecture, settings, scratch, script, args)[0]
+
+
+def _main(source, architecture, settings, scratch, script, args):
+    from pissa_serve.actors.training.trainer import Trainer
+
+    return script(Pool(Trainer(source, architecture, settings), scratch), *args)
+
+
+@dataclass
+class Pool:
+    trainer: object
+    scratch: Path
+
+    def __getattr__(self, name):
+        return getattr(self.trainer, name)
+
+    def passes(self, data_by_adapter, backward=True, loss=CROSS_ENTROPY):
+        """Results and errors by adapter, on every rank."""
+        results = self.trainer.run([Work(name, data, loss) for name, data in data_by_adapter.items()], backward)
+        return dict(zip(data_by_adapter, from_first_rank(results), strict=True))
+
+    def backward(self, name, data, loss=CROSS_ENTROPY):
+        return succeeded(self.passes({name: data}, loss=loss)[name])
+
+    def forward(self, name, data):
+        return succeeded(self.passes({name: data}, backward=False)[name])
+
+    def optimize(self, name, adam=ADAM):
+        return succeeded(self.trainer.step([(name, adam)])[0])
+
+    def train(self, name, data, adam=ADAM):
+        result = self.backward(name, data)
+        self.optimize(name, adam)
+        return result
+
+    def save(self, name, optimizer=True):
+        location = from_first_rank(str(self.scratch / uuid.uuid4().hex))
+        self.trainer.begin_save(name, location, optimizer)
+        self.trainer.finish_save(location)
+        return location
+
+    def state(self, name):
+        return read_state(self.save(name))
+
+
+def read_state(location):
+    """A checkpoint as the safetensors library reads it: `{projection}.lora_{A,B}.{kind}`, and the step."""
+    folder = Path(location)
+    tensors = {name: t.clone() for file in folder.glob("*.safetensors") for name, t in load_file(file).items()}
+    return tensors | {"step": torch.tensor(float(json.loads((folder / "checkpoint.json").read_text())["step"]))}
+
+
+def from_first_rank(value):
+    box = [value]
+    dist.broadcast_object_list(box)
+    return box[0]
+
+
+def succeeded(result):
+    if isinstance(result, PissaError):
+        raise result
+    return result
+
+
+def assert_identical(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def assert_near(actual, expected, tolerance=1e-5):
+    """Each tensor, relative to its own size."""
+    assert actual.keys() == expected.keys()
+    for name, tensor in expected.items():
+        assert (actual[name] - tensor).norm() <= tolerance * tensor.norm(), name

@@ -1,0 +1,147 @@
+"""Adapters in and out: exports for stock PEFT and transformers, PEFT's adapters, and init jobs' checkpoints."""
+
+import json
+from unittest import mock
+
+import pytest
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from transformers import AutoModelForCausalLM
+
+from pissa_serve.actors.adapters.spec import FromCheckpoint, FromPeft, TenantSpec
+from pissa_serve.actors.artifacts.checkpoint_index import read_index
+from pissa_serve.actors.artifacts.export import export_merged, export_peft
+from pissa_serve.actors.artifacts.peft_import import read_peft_adapter
+from pissa_serve.actors.artifacts.store import open_store
+from pissa_serve.actors.pissa.distributed import run_distributed
+from pissa_serve.actors.pissa.plan import plan_job
+from pissa_serve.clients.errors import ArtifactError
+from pissa_serve.clients.schemas.init import InitRequest
+from tests.actors.training.oracle import joined
+from tests.actors.training.pool import assert_near, batch, describe, run_pool, spec
+from tests.ranks import run_ranks
+from tests.tiny_models import tiny_model
+
+PROBE = batch(9, (30,))
+EVERYTHING = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj", "lm_head")
+
+
+@torch.no_grad()
+def score(model):
+    logits = model.eval()(input_ids=torch.tensor([PROBE[0].tokens])).logits[0]
+    return logits.log_softmax(-1).gather(1, torch.tensor(PROBE[0].targets)[:, None])[:, 0]
+
+
+def trained(pool, tenant):
+    pool.create("a", tenant)
+    for step in range(3):
+        pool.train("a", batch(step))
+    assert (joined(pool.forward("a", PROBE)) - joined(pool.forward(None, PROBE))).abs().mean() > 0.01
+    return pool.save("a", optimizer=False), joined(pool.forward("a", PROBE))
+
+
+def imported(pool, folder):
+    adapter = read_peft_adapter(open_store(str(folder)), pool.stage.architecture, pool.base())
+    pool.create("a", TenantSpec(adapter.settings, "lora"), FromPeft(str(folder)))
+    return joined(pool.forward("a", PROBE))
+
+
+@pytest.mark.parametrize(
+    ("family", "tenant", "expert_format"),
+    [
+        ("llama", spec("pissa", alpha=10, targets=EVERYTHING), None),
+        ("qwen3", spec("pissa", rslora=True, targets=("q_proj", "v_proj"), layers=(1,)), None),
+        ("qwen2", spec("lora", alpha=32, targets=EVERYTHING), None),
+        ("qwen3_moe", spec("pissa", expert_rank=3), "per-expert"),
+        ("qwen3_moe", spec("pissa", expert_rank=3), "fused"),
+        ("mixtral", spec("lora", alpha=32, rslora=True), None),
+        ("qwen2_moe", spec("pissa"), None),
+        ("granitemoe", spec("pissa"), None),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_the_original_plus_an_export_is_the_trained_model(family, tenant, expert_format, tmp_path):
+    folder = tiny_model(family)
+    checkpoint, expected = run_pool(folder, tmp_path, trained, tenant, layout={"tp": 2, "pp": 2})
+    export_peft(checkpoint, *describe(folder), str(tmp_path / "peft"), expert_format=expert_format)
+    export_merged(checkpoint, *describe(folder), str(tmp_path / "merged"))
+    with mock.patch("torch.linalg.svd", side_effect=AssertionError("loading ran the SVD")):
+        adapted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(folder), tmp_path / "peft")
+    merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+    for scores in (score(adapted), score(merged), run_pool(folder, tmp_path, imported, tmp_path / "peft")):
+        torch.testing.assert_close(scores, expected, rtol=0, atol=2e-5)
+    assert "--max-lora-rank" in (tmp_path / "peft" / "README.md").read_text()
+
+
+def saved_by_peft(folder, output, **config):
+    torch.manual_seed(0)
+    model = get_peft_model(AutoModelForCausalLM.from_pretrained(folder), LoraConfig(init_lora_weights=False, **config))
+    model.save_pretrained(output)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("qwen3", {"r": 4, "lora_alpha": 2, "target_modules": "all-linear", "use_rslora": True}),
+        (
+            "qwen2",
+            {
+                "target_modules": ["q_proj", "down_proj", "lm_head"],
+                "rank_pattern": {"down_proj": 2},
+                "alpha_pattern": {r"^model\.layers\.1\.self_attn\.q_proj": 3},
+            },
+        ),
+        ("qwen3_moe", {"r": 3, "target_modules": ["v_proj"], "target_parameters": ["gate_up_proj", "down_proj"]}),
+    ],
+    ids=["rslora", "patterns", "fused experts"],
+)
+def test_a_tenant_starts_from_what_peft_saved(family, config, tmp_path):
+    expected = score(saved_by_peft(tiny_model(family), tmp_path / "peft", **config))
+    scores = run_pool(tiny_model(family), tmp_path, imported, tmp_path / "peft", layout={"tp": 2})
+    torch.testing.assert_close(scores, expected, rtol=0, atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"use_dora": True}, "use_dora"),
+        ({"init_lora_weights": "pissa_niter_4"}, "changed base"),
+        ({"peft_type": "IA3"}, "Only LoRA"),
+        ({"r": 0}, "bad r"),
+        ({"rank_pattern": {"(a+)+b": 2}}, "more than a module name"),
+        ({"base_model_name_or_path": "/data/job/residual"}, "PiSSA residual"),
+        ({}, "fits no projection"),
+    ],
+    ids=str,
+)
+def test_an_adapter_that_would_be_misread_is_refused(change, reason, tmp_path):
+    saved_by_peft(tiny_model("llama"), tmp_path, target_modules=["q_proj", "up_proj"])
+    config = tmp_path / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    source, architecture = describe(tiny_model("qwen3"))  # its q_proj is wider
+    with pytest.raises(ArtifactError, match=reason):
+        read_peft_adapter(open_store(str(tmp_path)), architecture, source.record("0"))
+
+
+def from_the_job(pool, location):
+    settings = read_index(open_store(location)).settings
+    pool.create("job", TenantSpec(settings, "pissa"), FromCheckpoint(location))
+    pool.create("pool", TenantSpec(settings, "pissa"))
+    assert pool.forward("job", PROBE) == pool.forward(None, PROBE)
+    for name in ("job", "pool"):
+        pool.train(name, batch(1))
+    assert_near(pool.state("job"), pool.state("pool"), 1e-3)
+
+
+def test_a_step_zero_checkpoint_trains_like_the_pools_own_pissa_and_only_on_its_base(tmp_path):
+    folder, other = tiny_model("qwen3_moe"), tiny_model("qwen3_moe", seed=1)
+    request = InitRequest(model=str(folder), rank=4, alpha=8, expert_rank=2, output=str(tmp_path / "job"), verify=False)
+    run_ranks(1, run_distributed, plan_job(request, 1))
+    checkpoint = str(tmp_path / "job" / "checkpoint")
+    run_pool(folder, tmp_path, from_the_job, checkpoint, layout={"ep": 2})
+    with pytest.raises(ArtifactError, match="belongs to"):
+        run_pool(other, tmp_path, from_the_job, checkpoint)
+    export_peft(checkpoint, *describe(folder), str(tmp_path / "peft"))
+    with pytest.raises(ArtifactError, match="belongs to"):
+        run_pool(other, tmp_path, imported, tmp_path / "peft")

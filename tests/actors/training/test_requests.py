@@ -1,0 +1,145 @@
+"""Losses, requests in pieces, and requests that fail."""
+
+import math
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from pydantic import ValidationError
+
+from pissa_serve.actors.training.orders import Work
+from pissa_serve.actors.training.packing import plan_micro_batches
+from pissa_serve.clients.errors import InvalidRequestError
+from pissa_serve.clients.schemas.training import Datum, Loss
+from tests.actors.training.oracle import ModelOracle
+from tests.actors.training.pool import assert_identical, assert_near, batch, from_first_rank, run_pool, spec
+from tests.tiny_models import tiny_model
+
+# Each token's loss from its log-probability p, the sampler's q, the advantage a and the ratio r.
+LOSSES = {
+    Loss(name="importance_sampling"): lambda p, q, a, r: -r * a,
+    Loss(name="ppo"): lambda p, q, a, r: torch.maximum(-r * a, -r.clamp(0.8, 1.2) * a),
+    Loss(name="ppo", clip_low=0.5, clip_high=3): lambda p, q, a, r: torch.maximum(-r * a, -r.clamp(0.5, 3) * a),
+    Loss(name="cispo", clip_high=1.1): lambda p, q, a, r: -r.clamp(0, 1.1).detach() * p * a,
+    Loss(name="dro", beta=0.3): lambda p, q, a, r: -p * a + 0.15 * (p - q) ** 2,
+}
+
+
+def rollouts():
+    generator = torch.Generator().manual_seed(0)
+
+    def noise(datum):
+        return torch.randn(len(datum.tokens), generator=generator)
+
+    return [Datum(**dict(d) | {"logprobs": noise(d) - 5, "advantages": noise(d)}) for d in batch(0, (150, 200))]
+
+
+def every_loss_in_one_pass(pool):
+    for index in range(len(LOSSES)):
+        pool.create(str(index), spec("pissa"))
+    # Several chunks of logits, whose edges fall inside sequences.
+    with mock.patch("pissa_serve.actors.training.head.CHUNK_LOGITS", 1):
+        results = pool.run([Work(str(index), rollouts(), loss) for index, loss in enumerate(LOSSES)], True)
+    return results, [pool.state(str(index)) for index in range(len(LOSSES))]
+
+
+def test_rl_losses_and_their_gradients(tmp_path):
+    model, data = tiny_model("qwen3"), rollouts()
+    q, a, w = (torch.tensor([x for d in data for x in getattr(d, n)]) for n in ("logprobs", "advantages", "weights"))
+    results, states = run_pool(model, tmp_path, every_loss_in_one_pass, layout={"tp": 2})
+    for formula, result, state in zip(LOSSES.values(), results, states, strict=True):
+        oracle = ModelOracle(model, state, 1.0)
+        p = oracle.logprobs(data)
+        loss = (w * formula(p, q, a, (p - q).exp())).sum()
+        loss.backward()
+        assert result.loss == pytest.approx(loss.item(), rel=1e-4)
+        gradients = {f"{name}.grad": weight.grad for name, weight in oracle.weights.items()}
+        assert_near({name: state[name] for name in gradients}, gradients)
+
+
+def bad_neighbours(pool):
+    good, huge = batch(1), batch(2, weight=1e30)
+    for name in ("good", "alone", "tokens", "long", "nan", "overflow", "overflow alone"):
+        pool.create(name, spec("pissa"))
+    pool.store.resident("nan").tensors["weight"].fill_(math.nan)
+    for name in ("overflow", "overflow alone"):
+        pool.backward(name, good)
+    results = pool.passes(
+        {
+            "nan": good,
+            "tokens": [Datum(tokens=[1, 131], targets=[1, 2])],
+            "good": good,
+            "long": batch(0, (257,)),
+            "overflow": [d.model_copy(update={"weights": [1e38] * len(d.tokens)}) for d in good],
+        }
+    )
+    reasons = {"nan": "not finite", "tokens": "token 131", "long": "257 tokens", "overflow": "not finite"}
+    for name, reason in reasons.items():
+        assert isinstance(results[name], InvalidRequestError)
+        assert reason in str(results[name])
+    pool.backward("alone", good)
+    assert_near(pool.state("good"), pool.state("alone"))
+    assert_identical(pool.state("overflow"), pool.state("overflow alone"))  # its earlier gradient is intact
+
+    before = pool.state("tokens")
+    pool.backward("tokens", huge)  # finite, but its square is not
+    with pytest.raises(InvalidRequestError, match="no step"):
+        pool.optimize("tokens")
+    assert_identical(pool.state("tokens"), before)
+    with pytest.raises(InvalidRequestError, match="needs logprobs"):
+        pool.backward("good", good, Loss(name="ppo"))
+    with pytest.raises(InvalidRequestError, match="does not use logprobs"):
+        pool.backward("good", rollouts())
+
+
+@pytest.mark.parametrize(("family", "layout"), [("llama", {"pp": 2}), ("qwen3_moe", {"tp": 2, "ep": 2})], ids=str)
+def test_a_bad_request_fails_alone_in_a_shared_pass(family, layout, tmp_path):
+    run_pool(tiny_model(family), tmp_path, bad_neighbours, layout=layout)
+
+
+def in_pieces(pool):
+    first, second = batch(1), batch(2)
+    for name in ("pieces", "whole", "other"):
+        pool.create(name, spec("pissa"))
+    pool.backward("whole", first + second)
+    pool.run([Work("pieces", batch(3), Loss(), last=False)], True)  # a request that is given up
+    pool.run([Work("pieces", first, Loss(), last=False)], True)
+    pool.evict("pieces")
+    pool.train("other", first)
+    [result] = from_first_rank(pool.run([Work("pieces", second, Loss(), first=False)], True))
+    assert result.loss == pool.forward("whole", second).loss
+    assert_near(pool.state("pieces"), pool.state("whole"))
+
+
+def test_a_request_in_pieces_adds_up(tmp_path):
+    run_pool(tiny_model("llama"), tmp_path, in_pieces, layout={"ranks": 2})
+
+
+@given(st.lists(st.tuples(st.integers(0, 3), st.integers(1, 40)), min_size=1), st.integers(1, 4), st.integers(1, 64))
+def test_micro_batches_hold_every_sequence_once_within_the_budget(sizes, replicas, budget):
+    plans = plan_micro_batches(sizes, replicas, budget)
+    assert len(plans) == replicas
+    assert len({len(plan) for plan in plans}) == 1
+    assert sorted(index for plan in plans for members in plan for index in members) == list(range(len(sizes)))
+    for members in (members for plan in plans for members in plan):
+        assert len(members) <= 1 or sum(sizes[index][1] for index in members) <= budget
+        assert [sizes[index][0] for index in members] == sorted(sizes[index][0] for index in members)
+    loads = [sum(sizes[index][1] for members in plan for index in members) for plan in plans]
+    assert max(loads) - min(loads) <= max(size for _, size in sizes)
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda: Loss(name="cross_entropy", beta=1), "no setting beta"),
+        (lambda: Loss(name="ppo", clip_low=2), "above clip_high"),
+        (lambda: Datum(tokens=[1, 2], targets=[1]), "2 tokens but 1 targets"),
+        (lambda: Datum(tokens=[1], targets=[1], weights=[math.nan]), "finite"),
+        (lambda: Datum(tokens=[-1], targets=[1]), "greater than or equal to 0"),
+    ],
+)
+def test_inputs_that_could_not_be_honoured_are_refused(make, reason):
+    with pytest.raises(ValidationError, match=reason):
+        make()
