@@ -11,7 +11,7 @@ import argparse
 import os
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -61,10 +61,9 @@ def compare(name: str, weights: list[Tensor], rank: int, rounds: int) -> tuple[R
 
     def threaded(solve: Callable[[Tensor, int], Factors]) -> None:
         if me == 0:
-            torch.set_num_threads(cores())
-            for weight in weights:
-                solve(weight, rank)
-            torch.set_num_threads(1)
+            with _all_cores():
+                for weight in weights:
+                    solve(weight, rank)
         dist.barrier()
 
     peer = threaded if DEVICE.type == "cpu" else shared_out
@@ -86,10 +85,18 @@ def compare(name: str, weights: list[Tensor], rank: int, rounds: int) -> tuple[R
     return [name, rank, *_times(seconds), *(f"{error:.0e}" for error in errors)], seconds
 
 
+@contextmanager
+def _all_cores() -> Iterator[None]:
+    torch.set_num_threads(cores())
+    yield
+    torch.set_num_threads(1)
+
+
 def _best_product(weight: Tensor, rank: int) -> Factors:
     """The best fit in fp64. The Gram matrix is as good as an SVD at that precision, and much quicker."""
     weight = weight.to(DEVICE, torch.float64)
-    v = torch.linalg.eigh(weight.T @ weight).eigenvectors[:, -rank:]
+    with _all_cores():
+        v = torch.linalg.eigh(weight.T @ weight).eigenvectors[:, -rank:]
     return weight @ v, v.T
 
 
