@@ -99,7 +99,7 @@ def _lean_node(jobs: bool) -> Iterator[None]:
 
     def start_lean(command: list[str], process_type: str, *args: Any, **kwargs: Any) -> Any:
         if process_type == ray_constants.PROCESS_TYPE_DASHBOARD:
-            command = [*command, "--modules-to-load=JobHead"]  # each of its many modules would be a process
+            command = [*command, "--modules-to-load=JobHead,NodeHead"]  # each of its many modules is a process
         return start_process(command, process_type, *args, **kwargs)
 
     with ExitStack() as stack:
@@ -179,10 +179,11 @@ def _processes_of(folder: Path) -> list[psutil.Process]:
 
 @contextmanager
 def _own_signals() -> Iterator[None]:
-    """Undo Ray's takeover of SIGTERM."""
+    """Keep SIGTERM ours. Ray takes it over twice as it starts: in Python, and in C++ to print a stack."""
     handler = signal.getsignal(signal.SIGTERM)
     try:
-        yield
+        with patch("ray._private.utils.set_sigterm_handler"):
+            yield
     finally:
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)

@@ -13,7 +13,10 @@ from pissa_serve.service.embedded_ray import embedded_ray, external_address
 
 def estimate(request: InitRequest) -> InitEstimate:
     with ExitStack() as stack:
-        return _plan(request, stack).estimate()
+        plan = _plan(request, stack)
+        if request.output is not None:
+            existing_artifact(plan)  # a dry run refuses what the job would
+        return plan.estimate()
 
 
 def produce(request: InitRequest, on_progress: Callable[[Progress], None]) -> tuple[Manifest, bool]:

@@ -1,5 +1,6 @@
 """The `pissa` command."""
 
+import io
 import signal
 import sys
 from importlib.metadata import entry_points, version
@@ -44,6 +45,8 @@ def _interrupt(*_: object) -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name may hold letters that the locale lacks
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)
     try:

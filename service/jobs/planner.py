@@ -1,17 +1,20 @@
 """Checks a request against its model and the cluster."""
 
+import threading
 from typing import TYPE_CHECKING, Any
 
 import ray
 
 from pissa_serve.actors.rank_group import available_ranks, check_cluster_fit
-from pissa_serve.clients.errors import PissaError, UnavailableError
+from pissa_serve.clients.errors import PissaError, TooManyRequestsError, UnavailableError
 from pissa_serve.clients.schemas.init import InitEstimate, InitRequest
 
 if TYPE_CHECKING:
     from pissa_serve.actors.pissa.plan import InitPlan
 
 PLAN_SECONDS = 120
+MAX_WAITING = 24
+"""Each holds one of the API's 40 threads, and status requests need the rest."""
 
 
 def plan_on_cluster(request: InitRequest) -> "InitPlan":
@@ -42,17 +45,22 @@ class Planner:
     """Plans in a process of its own, since a model outside Megatron's families needs transformers and so torch."""
 
     def __init__(self) -> None:
+        self._places = threading.Semaphore(MAX_WAITING)
         actor: Any = ray.remote(PlanningActor)
         self._actor = actor.options(num_cpus=0, max_concurrency=8, max_restarts=-1, max_task_retries=1).remote()
 
     def estimate(self, request: InitRequest) -> InitEstimate:
         """Raises whatever would refuse the job, its destination included."""
+        if not self._places.acquire(blocking=False):
+            raise TooManyRequestsError(f"The server is checking {MAX_WAITING} other jobs. Try again shortly.")
         try:
             answer: InitEstimate | PissaError = ray.get(self._actor.estimate.remote(request), timeout=PLAN_SECONDS)
         except ray.exceptions.GetTimeoutError:
             raise UnavailableError(f"Reading {request.model} took more than {PLAN_SECONDS} s.") from None
         except ray.exceptions.RayActorError:
             raise UnavailableError(f"The planner stopped while it read {request.model}.") from None
+        finally:
+            self._places.release()
         if isinstance(answer, PissaError):
             raise answer
         return answer
