@@ -66,7 +66,7 @@ class FolderStore(ObjectStore):
                         if stat.S_ISREG(status.st_mode) and not path.name.endswith(_UNFINISHED):
                             version = f"{status.st_mtime_ns}-{status.st_ctime_ns}"
                             yield ObjectInfo(path.relative_to(self._root).as_posix(), status.st_size, version)
-                        elif recursive and stat.S_ISDIR(status.st_mode) and not path.is_symlink():
+                        elif recursive and stat.S_ISDIR(status.st_mode):
                             folders.append(path)
 
     def delete(self, key: str) -> None:

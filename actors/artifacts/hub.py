@@ -76,13 +76,15 @@ class HubRepository:
 
 def open_repository(name: str, revision: str | None) -> HubRepository:
     """Pin a branch or tag to its commit. When the Hub cannot be reached, a cached copy serves."""
-    from huggingface_hub import HfApi, try_to_load_from_cache
+    from huggingface_hub import HfApi, hf_hub_download, try_to_load_from_cache
 
     try:
         with _explained(name, revision):
             info = HfApi().model_info(name, revision=revision, files_metadata=True, timeout=TIMEOUT_SECONDS)
-            commit = str(info.sha)
-            return HubRepository(name, commit, {file.rfilename: file.size for file in info.siblings or ()})
+            sizes = {file.rfilename: file.size for file in info.siblings or ()}
+            if "config.json" in sizes:  # only a download by branch or tag tells the cache which commit that is
+                hf_hub_download(name, "config.json", revision=revision)
+            return HubRepository(name, str(info.sha), sizes)
     except StorageError:
         if not isinstance(cached := try_to_load_from_cache(name, "config.json", revision=revision), str):
             raise

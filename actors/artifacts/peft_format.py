@@ -50,22 +50,26 @@ def write_adapter(store: ObjectStore, layout: PeftLayout, factors: FactorSource)
     return {ADAPTER_WEIGHTS: weights, ADAPTER_CONFIG: store.put(ADAPTER_CONFIG, encode_object(layout.config))}
 
 
+def _joined(module: PeftModule, expert: int, factors: FactorSource) -> Factors:
+    """One pair of factors for all of an expert's parts."""
+    a_parts, b_parts = zip(*map(factors, module.grid[expert]), strict=True)
+    a, b = torch.cat([a.cpu() for a in a_parts]), torch.block_diag(*[b.cpu() for b in b_parts])
+    return (b.T, a.T) if module.flipped else (a, b)
+
+
 def _blocks_of_a(module: PeftModule, factors: FactorSource) -> Iterator[Tensor]:
-    return (factors(projection)[0] for row in module.grid for projection in row)
+    return (_joined(module, expert, factors)[0] for expert in range(len(module.grid)))
 
 
 def _blocks_of_b(module: PeftModule, factors: FactorSource) -> Iterator[Tensor]:
-    experts, parts = len(module.grid), len(module.grid[0])
-    if experts == parts == 1:
-        yield factors(module.grid[0][0])[1]
-        return
-    step = max(1, FUSED_BLOCK_BYTES // (4 * module.shapes["B"][1]))
-    for part, first in enumerate(module.grid[0]):
-        for start in range(0, first.out_features, step):
-            block = torch.zeros(min(step, first.out_features - start), parts, module.rank, experts)
-            for expert, row in enumerate(module.grid):
-                block[:, part, :, expert] = factors(row[part])[1][start : start + step]
-            yield block
+    """Every row holds columns of all experts, so a large B takes several passes over them."""
+    (rows, width), experts = module.shapes["B"], len(module.grid)
+    step = max(1, FUSED_BLOCK_BYTES // (4 * width))
+    for start in range(0, rows, step):
+        block = torch.empty(min(step, rows - start), width // experts, experts)
+        for expert in range(experts):
+            block[:, :, expert] = _joined(module, expert, factors)[1][start : start + step]
+        yield block
 
 
 class AdapterReader:
@@ -87,10 +91,13 @@ class AdapterReader:
             return None
         module, expert, part = self._places[projection.name]
         row = module.grid[expert]
-        first = (expert * len(row) + part) * module.rank
-        a = self._reader.read(module.key("A"), (slice(first, first + module.rank),))
-        b = self._whole_b(module).unflatten(1, (len(row), module.rank, len(module.grid)))
-        return a, b.split([p.out_features for p in row])[part][:, part, :, expert].contiguous()
+        width = len(row) * module.rank
+        a = self._reader.read(module.key("A"), (slice(expert * width, (expert + 1) * width),))
+        b = self._whole_b(module)[:, expert :: len(module.grid)]
+        if module.flipped:
+            a, b = b.T, a.T
+        components = slice(part * module.rank, (part + 1) * module.rank)
+        return a[components].contiguous(), b.split([p.out_features for p in row])[part][:, components].contiguous()
 
     def _whole_b(self, module: PeftModule) -> Tensor:
         """An expert's columns run through all of a fused B, so a layer's two are kept while it is being read."""

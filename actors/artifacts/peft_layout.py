@@ -20,6 +20,8 @@ ADAPTER_WEIGHTS = "adapter_model.safetensors"
 # PEFT reads per-expert keys through transformers' rule for per-expert checkpoints. These families have that rule even
 # where the checkpoint at hand is fused.
 _RELEASED_PER_EXPERT = ("mixtral", "qwen2_moe", "qwen3_moe")
+# Their experts are [in, out] without the `is_transposed` mark that PEFT goes by.
+_SILENTLY_TRANSPOSED = ("llama4", "llama4_text")
 _MIXTRAL_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 
 Grid = tuple[tuple[Projection, ...], ...]
@@ -34,6 +36,8 @@ class PeftModule:
     grid: Grid
     rank: int
     """Of each projection."""
+    flipped: bool = False
+    """Whether PEFT takes the outputs for the inputs, so that it wants Bᵀ as lora_A and Aᵀ as lora_B."""
 
     def key(self, factor: str) -> str:
         return f"base_model.model.{self.path}.lora_{factor}.weight"
@@ -42,7 +46,10 @@ class PeftModule:
     def shapes(self) -> dict[str, tuple[int, int]]:
         parts = self.grid[0]
         width = len(self.grid) * len(parts) * self.rank
-        return {"A": (width, parts[0].in_features), "B": (sum(part.out_features for part in parts), width)}
+        inputs, outputs = parts[0].in_features, sum(part.out_features for part in parts)
+        if self.flipped:
+            inputs, outputs = outputs, inputs
+        return {"A": (width, inputs), "B": (outputs, width)}
 
 
 @dataclass(frozen=True)
@@ -93,7 +100,8 @@ def peft_layout(
             rank = grid[0][0].rank_under(settings) * rank_multiple
             parameters[f"{block}.{name}"] = rank * len(grid[0])
             if expert_format == "fused":
-                modules.append(PeftModule(block + ".base_layer" * (len(ordered) - depth), grid, rank))
+                path = block + ".base_layer" * (len(ordered) - depth)
+                modules.append(PeftModule(path, grid, rank, source.model_type in _SILENTLY_TRANSPOSED))
             else:
                 modules += [PeftModule(_expert_path(source, p), ((p,),), rank) for row in grid for p in row]
     # One scale holds throughout, as vLLM assumes. rsLoRA becomes a larger alpha, which every reader understands.

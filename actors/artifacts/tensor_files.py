@@ -62,7 +62,7 @@ def parse_header(
     header.pop("__metadata__", None)
     entries = {}
     for name, fields in header.items():
-        if isinstance(fields, dict) and str(fields.get("dtype")).startswith(("F4", "F6", "F8")):
+        if isinstance(fields, dict) and str(fields.get("dtype")).startswith(("F4", "F6_", "F8_")):
             raise error(f"{name} in {url} is quantized ({fields['dtype']}). Use the unquantized model.")
         if (entry := _entry(fields, file, data_start)) is None:
             raise error(f"{url} is damaged: its header's entry for {name[:200]} is not valid.")

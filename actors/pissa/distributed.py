@@ -23,7 +23,7 @@ def run_distributed(plan: InitPlan, *, on_progress: Callable[[Progress], None] =
         raise LayoutError(f"The plan is for {plan.layout}, but the process group has {dist.get_world_size()}.")
     ranks = _LockstepRanks(plan)
     if dist.get_rank() == 0:
-        manifest = produce(plan, lambda _: nullcontext(ranks), on_progress, lambda: False)
+        manifest = produce(plan, lambda _: nullcontext(ranks), on_progress, lambda: False, tidy=plan.layout.ranks == 1)
         _broadcast(manifest)
         return manifest
     while not isinstance(order := _broadcast(None), Manifest):

@@ -36,8 +36,14 @@ StartRanks = Callable[[Cancelled], AbstractContextManager[Ranks]]
 
 
 def produce(
-    plan: InitPlan, start_ranks: StartRanks, on_progress: Callable[[Progress], None], cancelled: Cancelled
+    plan: InitPlan,
+    start_ranks: StartRanks,
+    on_progress: Callable[[Progress], None],
+    cancelled: Cancelled,
+    *,
+    tidy: bool = True,
 ) -> Manifest:
+    """Leaving the ranks' context must stop them. Where it cannot, turn `tidy` off: a rerun then clears up a failure."""
     if manifest := existing_artifact(plan):
         return manifest
     store = plan.open_output()
@@ -50,8 +56,9 @@ def produce(
             manifest = _Run(plan, workspace, claim, on_progress, cancelled).to_manifest(start_ranks)
         except BaseException as error:
             with suppress(PissaError):  # the first error is the one to report, and a rerun tidies up too
-                claim.confirm()
-                _tidy_up(workspace, error)
+                if tidy:
+                    claim.confirm()
+                    _tidy_up(workspace, error)
             raise
         with suppress(PissaError):  # the artifact stands, whatever becomes of the job's records
             workspace.forget()

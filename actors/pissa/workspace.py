@@ -12,7 +12,7 @@ from pissa_serve.actors.pissa.claim import WORK
 from pissa_serve.actors.pissa.plan import InitPlan
 from pissa_serve.clients.errors import ArtifactError, ConflictError, NotFoundError
 from pissa_serve.clients.schemas.base import Answer
-from pissa_serve.clients.schemas.manifest import FileRecord, MatrixRecord
+from pissa_serve.clients.schemas.manifest import MANIFEST_NAME, FileRecord, MatrixRecord
 
 JOB_KEY = f"{WORK}/job.json"
 _RECEIPTS = f"{WORK}/receipts"
@@ -78,27 +78,30 @@ class Workspace:
         return False
 
     def drop(self, keys: Iterable[str]) -> None:
-        """Remove files with their receipts, and whatever a killed writer left of either."""
+        """Remove files with their receipts."""
         for key in keys:
-            self.store.discard_unfinished([_receipt_key(key), key])
             self.store.delete(_receipt_key(key))
             self.store.delete(key)
 
     def drop_unreceipted(self) -> None:
+        """Remove all of the unfinished job that a rerun cannot use, half-written files included."""
         if job := self.unfinished_job():
+            self.store.discard_unfinished([*job.keys, MANIFEST_NAME])
             self.drop(set(job.keys) - self.receipted())
 
     def clear(self) -> None:
         """Remove all of the unfinished job."""
-        if job := self.unfinished_job():
-            self.drop(reversed(job.keys))
+        self.drop(self.receipted())
+        self.drop_unreceipted()
         self.forget()
 
     def forget(self) -> None:
         """Remove the job's records and leave its files."""
+        if not self.store.remote:  # only a folder can hold a part of so small a file
+            job = self.unfinished_job()
+            self.store.discard_unfinished([JOB_KEY, *map(_receipt_key, job.keys if job else ())])
         for key in self.receipted():
             self.store.delete(_receipt_key(key))
-        self.store.discard_unfinished([JOB_KEY])
         self.store.delete(JOB_KEY)
 
 

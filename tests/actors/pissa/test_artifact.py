@@ -174,11 +174,13 @@ def test_experts_and_other_architectures(tmp_path, family, options, verifier):
         ("model.embed_tokens.weight", 1e6, {"dtype": "float16"}, InvalidRequestError),
     ],
 )
-def test_a_bad_value_fails_by_name_and_leaves_nothing(tmp_path, name, value, options, error):
+def test_a_bad_value_fails_by_name_and_publishes_nothing(tmp_path, name, value, options, error):
     source = shutil.copytree(tiny_model("llama"), tmp_path / "source")
     tensors = tensors_in(source)
     tensors[name].view(-1)[-1] = value
     save_file(tensors, source / "model.safetensors")
     with pytest.raises(error, match=name):
         init(source, tmp_path / "output", **options)
-    assert not files_in(tmp_path / "output")
+    assert all(
+        name.startswith((".pissa-work/", "checkpoint/")) and "tp" in options for name in files_in(tmp_path / "output")
+    )
