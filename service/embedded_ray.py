@@ -4,27 +4,24 @@ import functools
 import logging
 import os
 import secrets
-import shutil
 import signal
 import site
 import sys
 import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-import psutil
-
 from pissa_serve.actors.machine import CORES_RESOURCE, logical_cpus, usable_cores
 from pissa_serve.clients.errors import UnavailableError
+from pissa_serve.service.ray_reaper import MARK, start_reaper
 
 OBJECT_STORE_BYTES = 256 * 2**20  # weights never pass through it
 MAX_TEMP_PATH = 20  # Ray adds about 85 characters, and a socket's path holds 107
 LOOPBACK = "127.0.0.1"
-MARK = "STARTED_BY_PISSA_IN"
 
 
 def external_address() -> str | None:
@@ -61,11 +58,11 @@ def _join(address: str, stack: ExitStack) -> None:
 def _start(jobs: bool, stack: ExitStack) -> None:
     parent = tempfile.gettempdir()
     folder = Path(tempfile.mkdtemp(prefix="pissa-", dir=parent if len(parent) <= MAX_TEMP_PATH else "/tmp"))
-    stack.callback(shutil.rmtree, folder, ignore_errors=True)
+    stack.enter_context(start_reaper(folder))
     stack.enter_context(patch.dict(os.environ, _local_settings()))
     import ray
 
-    stack.callback(_stop, folder)
+    stack.callback(ray.shutdown)
     with patch.dict(os.environ, _private_home(folder / "home")), _own_signals(), _lean_node(jobs):
         ray.init(
             "local",
@@ -121,7 +118,7 @@ def _local_settings() -> dict[str, str]:
         "RAY_AUTH_TOKEN": _token(),
         "RAY_prestart_worker_first_driver": "0",  # it would start one for each logical CPU
         "RAY_enable_worker_prestart": "0",
-        "SPT_NOENV": "1",  # a worker's title would overwrite the environment by which `_stop` knows it
+        "SPT_NOENV": "1",  # a worker's title would overwrite the environment by which the reaper knows it
         "RAY_ADDRESS": "",
         "RAY_API_SERVER_ADDRESS": "",
         "no_proxy": ",".join(filter(None, (os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), LOOPBACK))),
@@ -155,26 +152,6 @@ def _private_home(home: Path) -> dict[str, str]:
         "PYTHONUSERBASE": site.getuserbase(),
         MARK: str(home.parent),
     }
-
-
-def _stop(folder: Path) -> None:
-    """Ray's shutdown does not wait for workers and agents, so end all that inherited this Ray's mark."""
-    import ray
-
-    ray.shutdown()
-    while survivors := _processes_of(folder):
-        for process in survivors:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-        psutil.wait_procs(survivors, timeout=0.05)
-
-
-def _processes_of(folder: Path) -> list[psutil.Process]:
-    return [
-        process
-        for process in psutil.process_iter(["environ"])
-        if (process.info["environ"] or {}).get(MARK) == str(folder) and process.pid != os.getpid()
-    ]
 
 
 @contextmanager

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from pissa_serve.clients import Client
-from pissa_serve.service.embedded_ray import MARK
+from pissa_serve.service.ray_reaper import MARK
 from tests.ray_cluster import eventually
 from tests.tiny_models import tiny_model
 

@@ -1,6 +1,5 @@
 """Queueing, cancelling and dying, on real processes."""
 
-import shutil
 import sqlite3
 import subprocess
 import sys
@@ -102,7 +101,7 @@ def test_jobs_are_taken_up_after_sigkill_and_no_way_of_stopping_leaves_a_process
         ray_folder = first.ray_folder()
         first.process.kill()
         eventually(lambda: not first.processes(), 30)
-        shutil.rmtree(ray_folder)
+        assert not ray_folder.exists()
     with closing(sqlite3.connect(first.data_dir / "pissa.db")) as database, database:
         database.execute("UPDATE init_jobs SET status = 'running', attempts = 3 WHERE id = ?", [doomed.id])
 
