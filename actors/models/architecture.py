@@ -44,8 +44,6 @@ class Architecture:
 
 def locate_tensors(config: DecoderConfig, shapes: Shapes) -> Architecture:
     hidden = config.hidden_size
-    if config.num_attention_heads % config.kv_heads:
-        raise ModelError(f"config.json has {config.num_attention_heads} heads for {config.kv_heads} key-value heads.")
     _expect(shapes, EMBEDDING, config.vocab_size, hidden)
     _expect(shapes, FINAL_NORM, hidden)
     projections: list[Projection] = []

@@ -4,13 +4,19 @@ A family is a subclass that states its own defaults and whatever it does differe
 """
 
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 Size = Annotated[int, Field(ge=1, le=2**24)]
 Count = Annotated[int, Field(ge=1, le=4096)]
-ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+ROPE_TYPES = {
+    "default": (),
+    "linear": ("factor",),
+    "llama3": ("low_freq_factor", "high_freq_factor", "factor"),
+    "yarn": (),
+}
+"""The rotary scalings that run on Megatron, with the settings that have no default."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +65,20 @@ class DecoderConfig(BaseModel):
     rope_scaling: dict[str, Any] | None = None
     rope_parameters: dict[str, Any] | None = None
     partial_rotary_factor: float | None = None
+    layer_types: tuple[str, ...] | None = None
+
+    @model_validator(mode="after")
+    def _check_consistency(self) -> Self:
+        if self.num_attention_heads % self.kv_heads:
+            raise ValueError(f"{self.num_attention_heads} heads cannot share {self.kv_heads} key-value heads")
+        if self.layer_types and len(self.layer_types) != self.num_hidden_layers:
+            raise ValueError(f"{len(self.layer_types)} layer_types do not match {self.num_hidden_layers} layers")
+        if self.experts and self.experts.top_k > self.experts.count:
+            raise ValueError(f"a token cannot visit {self.experts.top_k} of {self.experts.count} experts")
+        for name in ("rope_theta", *ROPE_TYPES.get(str(self.rope["rope_type"]), ())):
+            if not (isinstance(value := self.rope.get(name), int | float) and value > 0):
+                raise ValueError(f"the rotary embedding needs a positive {name}")
+        return self
 
     @property
     def kv_heads(self) -> int:
@@ -104,7 +124,7 @@ class DecoderConfig(BaseModel):
     def runs_on_megatron(self) -> bool:
         return (
             self.hidden_act == "silu"
-            and self.rope["rope_type"] in ROPE_TYPES
+            and str(self.rope["rope_type"]) in ROPE_TYPES
             and self.rope["partial_rotary_factor"] == 1
             # Megatron has one switch for the biases of the attention output and of the experts.
             and not (self.experts and "o_proj" in self.biased)

@@ -35,5 +35,6 @@ def read_architecture(config: Mapping[str, Any], shapes: Shapes) -> Architecture
         parsed = family.model_validate(config)
     except ValidationError as error:
         first = error.errors()[0]
-        raise ModelError(f"config.json has a bad {first['loc'][0]}: {first['msg'].lower()}.") from None
+        fault = f"has a bad {first['loc'][0]}" if first["loc"] else "is inconsistent"
+        raise ModelError(f"config.json {fault}: {first['msg'].removeprefix('Value error, ')}.") from None
     return locate_tensors(parsed, shapes) if parsed.runs_on_megatron else None

@@ -1,5 +1,7 @@
 """Granite MoE."""
 
+from pydantic import PositiveFloat
+
 from pissa_serve.actors.models.decoder_config import Count, DecoderConfig, Experts, Multipliers, attention_biases
 
 
@@ -9,7 +11,7 @@ class GraniteMoe(DecoderConfig):
     attention_multiplier: float = 1.0
     embedding_multiplier: float = 1.0
     residual_multiplier: float = 1.0
-    logits_scaling: float = 1.0
+    logits_scaling: PositiveFloat = 1.0
     num_local_experts: Count = 8
     num_experts_per_tok: Count = 2
 

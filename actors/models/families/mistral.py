@@ -9,7 +9,6 @@ class Mistral(DecoderConfig):
     num_key_value_heads: Count | None = 8
     max_position_embeddings: int = 131072
     sliding_window: Size | None = 4096
-    layer_types: tuple[str, ...] | None = None
 
     def window(self, layer: int) -> int | None:
         # Ministral checkpoints call themselves Mistral and name each layer's kind.

@@ -12,7 +12,6 @@ class Qwen(DecoderConfig):
     use_sliding_window: bool = False
     sliding_window: int | None = 4096
     max_window_layers: int = 28
-    layer_types: tuple[str, ...] | None = None
 
     def window(self, layer: int) -> int | None:
         slides = self.layer_types[layer] == "sliding_attention" if self.layer_types else self._slides_by_default(layer)

@@ -109,8 +109,8 @@ def test_a_missing_tensor_or_a_changed_object_is_noticed(tmp_path):
     run_pool(tiny_model("llama"), tmp_path, damaged_state, device_bytes=SIZE)
 
 
-def test_object_storage_can_be_s3(tmp_path, s3_prefix):
-    budgets = {"device_bytes": SIZE, "host_bytes": 0, "spill": s3_prefix}
+def test_object_storage_can_be_s3(tmp_path, s3_bucket):
+    budgets = {"device_bytes": SIZE, "host_bytes": 0, "spill": s3_bucket}
     fault = StorageError("No answer.")
     run_pool(tiny_model("llama"), tmp_path, failing_moves, "spill", fault, StorageError, layout={"tp": 2}, **budgets)
 
