@@ -60,7 +60,7 @@ def test_what_a_file_leaves_out_is_read_as_transformers_reads_it(family, extra):
         ({}, "model.layers.1.mlp.experts.7.up_proj.weight", "lacks the tensor model.layers.1.mlp.experts.7.up_proj"),
         ({}, "model.layers.0.mlp.gate.weight", "lacks the router of model.layers.0"),
         ({"moe_intermediate_size": 16}, None, r"has the shape \[32, 64\], but config.json implies \[16, 64\]"),
-        ({"num_hidden_layers": 3}, None, "lacks the tensor model.layers.2"),
+        ({"num_hidden_layers": 3, "layer_types": None}, None, "lacks the tensor model.layers.2"),
         ({"hidden_size": "wide"}, None, "bad hidden_size"),
         ({"layer_types": ["full_attention"]}, None, "layer_types"),
         ({"num_experts_per_tok": 9}, None, "9 of 8 experts"),
