@@ -10,6 +10,7 @@ os.environ.update(
     RAY_USAGE_STATS_ENABLED="0",
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
     HF_HUB_DISABLE_TELEMETRY="1",
+    PYTORCH_NVML_BASED_CUDA_CHECK="1",  # asking for a GPU must not start CUDA in the ranks' fork server
     HF_HUB_DISABLE_PROGRESS_BARS="1",
 )
 os.environ.pop("RAY_ADDRESS", None)

@@ -1,4 +1,4 @@
-"""Run a function on several real gloo ranks.
+"""Run a function on several real ranks: a GPU each over NCCL where there are GPUs, and otherwise over gloo.
 
 Ranks are forked from one server process that has done the slow imports, so a group starts in a fraction of a second.
 """
@@ -12,6 +12,7 @@ from datetime import timedelta
 from multiprocessing.connection import wait
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -21,6 +22,8 @@ CONTEXT.set_forkserver_preload(["tests.rank_imports"])
 
 def run_ranks(count, function, *args, **kwargs):
     """Call a module-level function on `count` ranks and return their results. The first failure is raised."""
+    if 0 < torch.cuda.device_count() < count:
+        pytest.skip(f"needs {count} GPUs, or CUDA_VISIBLE_DEVICES= to run on the CPU")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "call").write_bytes(pickle.dumps((function, args, kwargs)))
@@ -55,8 +58,11 @@ def _rank_main(rank, count, folder):
     torch.set_num_threads(1)
     try:
         os.environ.update(pickle.loads((folder / "environment").read_bytes()))
+        if gpus := torch.cuda.device_count():
+            torch.cuda.set_device(rank)
+        backend = "cpu:gloo,cuda:nccl" if gpus else "gloo"
         dist.init_process_group(
-            "gloo", init_method=f"file://{folder}/store", rank=rank, world_size=count, timeout=timedelta(minutes=5)
+            backend, init_method=f"file://{folder}/store", rank=rank, world_size=count, timeout=timedelta(minutes=5)
         )
         function, args, kwargs = pickle.loads((folder / "call").read_bytes())
         name, outcome = f"result-{rank}", pickle.dumps(function(*args, **kwargs))

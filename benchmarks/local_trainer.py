@@ -1,0 +1,40 @@
+"""A `Trainer` in this process, with no Ray: alone, or as one of torchrun's ranks."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from pissa_serve.actors.artifacts.source import resolve_source
+from pissa_serve.actors.models.families import read_architecture
+from pissa_serve.actors.training.orders import TrainerSettings
+from pissa_serve.actors.training.trainer import Trainer
+from pissa_serve.clients.schemas.layout import Layout
+from pissa_serve.clients.schemas.training import Datum
+
+
+@contextmanager
+def local_trainer(model: str, dtype: str, **settings: Any) -> Iterator[Trainer]:
+    """Several ranks are data-parallel replicas."""
+    if not dist.is_initialized():
+        backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+        if torch.cuda.is_available():
+            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+        if "RANK" in os.environ:
+            dist.init_process_group(backend)
+        else:
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    source = resolve_source(model)
+    with tempfile.TemporaryDirectory() as spill:
+        chosen = TrainerSettings(Layout(ranks=dist.get_world_size()), dtype, 2048, spill, **settings)
+        yield Trainer(source, read_architecture(source.config, source.shapes), chosen)
+
+
+def random_batch(sequences: int, length: int, vocabulary: int = 49152) -> list[Datum]:
+    rows = torch.randint(vocabulary, (sequences, length + 1), generator=torch.Generator().manual_seed(0))
+    return [Datum(tokens=ids[:-1], targets=ids[1:]) for ids in rows]

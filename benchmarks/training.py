@@ -1,0 +1,128 @@
+"""Training tokens per second, optimizer step included, beside PEFT in this process. SmolLM2-135M, r=16.
+
+    python -m benchmarks.training [--dtype bfloat16]                          # through a real server, durable
+    torchrun --nproc-per-node 1 -m benchmarks.training --no-server            # the rank code alone
+
+PEFT holds one adapter and one fused AdamW per tenant, and serves them by turns.
+"""
+
+import argparse
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
+
+from benchmarks.local_trainer import local_trainer, random_batch
+from benchmarks.matrices import SMOLLM2
+from benchmarks.timing import in_turns, print_table
+from pissa_serve.actors.adapters.spec import TenantSpec
+from pissa_serve.actors.training.orders import Work
+from pissa_serve.clients.schemas.lora import LoraSettings
+from pissa_serve.clients.schemas.training import AdamSettings, Datum, Loss
+
+RANK, RATE = 16, 1e-5
+CASES = [(1, 1, 32, "lora"), (1, 8, 128, "lora"), (1, 8, 128, "pissa"), (16, 1, 32, "lora"), (16, 1, 32, "pissa")]
+"""Tenants, each one's sequences per step, their length, and the initialization."""
+
+Step = Callable[[list[Datum]], None]
+Tenants = Callable[[int, str], Step]
+"""Makes so many tenants with an initialization, and gives the function that steps them all."""
+
+
+@contextmanager
+def on_ranks(dtype: str) -> Iterator[Tenants]:
+    with local_trainer(SMOLLM2, dtype) as trainer:
+
+        def tenants(count: int, init: str) -> Step:
+            for name in trainer.status().tiers:
+                trainer.delete(name)
+            names = [str(number) for number in range(count)]
+            for name in names:
+                trainer.create(name, TenantSpec(LoraSettings(rank=RANK), init))
+
+            def step(data: list[Datum]) -> None:
+                trainer.run([Work(name, data, Loss()) for name in names], True)
+                results = trainer.step([(name, AdamSettings(learning_rate=RATE)) for name in names])
+                assert all(result.grad_norm > 0 for result in results)
+
+            return step
+
+        yield tenants
+
+
+@contextmanager
+def on_a_server(dtype: str) -> Iterator[Tenants]:
+    from benchmarks.server import running_server
+
+    with running_server(SMOLLM2, dtype) as client:
+
+        def tenants(count: int, init: str) -> Step:
+            for old in client.list_adapters():
+                client.adapter(old.id).delete()
+            adapters = [client.create_adapter(SMOLLM2, rank=RANK, init=init) for _ in range(count)]
+
+            def step(data: list[Datum]) -> None:
+                passes = [adapter.forward_backward(data) for adapter in adapters]
+                steps = [adapter.optim_step(learning_rate=RATE) for adapter in adapters]
+                assert all(future.result().loss > 0 for future in passes)
+                assert all(future.result().grad_norm > 0 for future in steps)
+
+            return step
+
+        yield tenants
+
+
+def with_peft(count: int, dtype: str) -> Step:
+    """Plain LoRA stands for PiSSA too, which costs PEFT the same once it is initialized."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    config = LoraConfig(r=RANK, lora_alpha=RANK, target_modules="all-linear")
+    model = get_peft_model(AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=dtype), config, "0")
+    for number in range(1, count):
+        model.add_adapter(str(number), config)
+    model.to(device)
+    optimizers = {
+        name: torch.optim.AdamW(
+            [p for key, p in model.named_parameters() if "lora_" in key and key.endswith(f".{name}.weight")],
+            RATE,
+            fused=True,
+        )
+        for name in model.peft_config
+    }
+
+    def step(data: list[Datum]) -> None:
+        tokens, targets = (
+            torch.tensor([getattr(d, name) for d in data], device=device) for name in ("tokens", "targets")
+        )
+        for name, optimizer in optimizers.items():
+            if count > 1:
+                model.set_adapter(name)
+            logits = model(input_ids=tokens, use_cache=False).logits.flatten(0, 1).float()
+            torch.nn.functional.cross_entropy(logits, targets.flatten(), reduction="sum").backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return step
+
+
+def rows(tenants: Tenants, dtype: str) -> Iterator[list[object]]:
+    for count, sequences, length, init in CASES:
+        data, steps = random_batch(sequences, length), {"ours": tenants(count, init), "peft": with_peft(count, dtype)}
+        seconds = in_turns({name: lambda step=step, data=data: step(data) for name, step in steps.items()})
+        ours, peft = (count * sequences * length / seconds[name] for name in steps)
+        yield [count, f"{sequences}×{length}", init, f"{ours:.0f}", f"{peft:.0f}", f"{ours / peft:.2f}×"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--dtype", default="bfloat16")
+    parser.add_argument("--no-server", action="store_true")
+    options = parser.parse_args()
+    title = f"Training tokens per second, {options.dtype}, {'no server' if options.no_server else 'over HTTP'}"
+    with (on_ranks if options.no_server else on_a_server)(options.dtype) as tenants:
+        print_table(title, ["Tenants", "Batch", "Start", "Ours", "PEFT", "Ratio"], rows(tenants, options.dtype))
+
+
+if __name__ == "__main__":
+    main()
