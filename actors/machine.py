@@ -63,3 +63,9 @@ def check_fit(ranks: int, *, gpus: int, cpus: int) -> None:
 def check_local_fit(ranks: int) -> None:
     """Refuse a number of ranks that an embedded Ray could never place."""
     check_fit(ranks, gpus=local_gpus(), cpus=logical_cpus())
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch has a class for this on a GPU, and only a message on the CPU."""
+    refusals = ("allocate memory", "bad_alloc", "out of memory")
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and any(map(str(error).count, refusals)))

@@ -13,9 +13,9 @@ from typing import Any
 
 import ray
 
-from pissa_serve.actors.machine import usable_cores
+from pissa_serve.actors.machine import is_out_of_memory, usable_cores
 from pissa_serve.actors.rank_reports import take_reports
-from pissa_serve.clients.errors import PissaError, RankError
+from pissa_serve.clients.errors import PissaError, RankError, RankMemoryError
 
 # Callers watch for dead and late ranks. A collective may wait long for a peer that reads or uploads a large file.
 COLLECTIVE_TIMEOUT = timedelta(hours=2)
@@ -101,6 +101,7 @@ class RankActor:
         except PissaError as error:
             return Failure(error, deliberate=True, time=time.time())
         except Exception as error:
-            wrapped = RankError(f"Rank {self._rank} failed: {type(error).__name__}: {error}")
+            kind = RankMemoryError if is_out_of_memory(error) else RankError
+            wrapped = kind(f"Rank {self._rank} failed: {type(error).__name__}: {error}")
             wrapped.add_note(traceback.format_exc())
             return Failure(wrapped, deliberate=False, time=time.time())

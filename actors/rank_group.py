@@ -1,6 +1,7 @@
 """A placement group with one actor per rank, joined in one process group. The caller needs no torch."""
 
 import time
+import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Self
@@ -12,26 +13,38 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from pissa_serve.actors.machine import CORES_RESOURCE, check_fit
 from pissa_serve.actors.rank_actor import Failure, RankActor
-from pissa_serve.clients.errors import JobCancelledError, PissaError, RankError
+from pissa_serve.clients.errors import JobCancelledError, LayoutError, PissaError, RankError
 
 POLL_SECONDS = 0.2
 GRACE_SECONDS = 2.0
 """How long after a failure the other ranks get to finish, or to turn out to be its cause."""
+_LASTING = "pissa-pool-"
 
 _RemoteRank: Any = ray.remote(concurrency_groups={"reports": 1})(RankActor)  # type: ignore[call-overload]
 
 
 def available_ranks() -> int:
-    """How many ranks the connected cluster runs at full speed: its GPUs, or without any its real cores."""
+    """How many ranks the connected cluster runs at full speed: its spare GPUs, or without any its real cores."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     gpus = sum(node.get("GPU", 0) for node in nodes)
-    return max(1, int(gpus or sum(node.get(CORES_RESOURCE, node.get("CPU", 0)) for node in nodes)))
+    cores = sum(node.get(CORES_RESOURCE, node.get("CPU", 0)) for node in nodes)
+    return max(1, int(gpus - _held("GPU") if gpus else cores))
 
 
 def check_cluster_fit(ranks: int) -> None:
     """Refuse a number of ranks that the connected cluster could never place."""
     total = ray.cluster_resources()
     check_fit(ranks, gpus=int(total.get("GPU", 0)), cpus=int(total.get("CPU", 0)))
+    resource = "GPU" if "GPU" in total else "CPU"
+    if ranks > total[resource] - (held := _held(resource)):
+        raise LayoutError(f"{ranks} ranks do not fit: pools hold {held} of the {total[resource]:.0f} {resource}s.")
+
+
+def _held(resource: str) -> int:
+    """What lasting groups have reserved, and waiting would therefore never free."""
+    groups = ray.util.placement_group_table().values()
+    lasting = [group for group in groups if group["name"].startswith(_LASTING) and group["state"] != "REMOVED"]
+    return int(sum(bundle.get(resource, 0) for group in lasting for bundle in group["bundles"].values()))
 
 
 class RankGroup:
@@ -48,6 +61,7 @@ class RankGroup:
         *args: Any,
         cancelled: Callable[[], bool] | None = None,
         timeout: float | None = None,
+        lasting: bool = False,
     ) -> None:
         check_cluster_fit(ranks)
         gpus = int("GPU" in ray.cluster_resources())
@@ -55,7 +69,8 @@ class RankGroup:
         self.ranks = ranks
         self.closed = False
         self._actors: list[Any] = []
-        self._placement = placement_group([{"CPU": 1, "GPU": gpus} for _ in range(ranks)], strategy="PACK")
+        name = _LASTING + uuid.uuid4().hex if lasting else ""
+        self._placement = placement_group([{"CPU": 1, "GPU": gpus} for _ in range(ranks)], "PACK", name)
         try:
             for rank in range(ranks):
                 bundle = PlacementGroupSchedulingStrategy(self._placement, rank)

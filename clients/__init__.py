@@ -5,13 +5,27 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pissa_serve.clients.errors import PissaError
+    from pissa_serve.clients.schemas.training import Datum, Loss
+    from pissa_serve.clients.sdk.adapter import Adapter
     from pissa_serve.clients.sdk.client import AsyncClient, Client
+    from pissa_serve.clients.sdk.future import Future
     from pissa_serve.clients.sdk.init_job import InitJob
+    from pissa_serve.clients.sdk.sampler import Sampler
 
-__all__ = ["AsyncClient", "Client", "InitJob", "PissaError"]
+__all__ = ["Adapter", "AsyncClient", "Client", "Datum", "Future", "InitJob", "Loss", "PissaError", "Sampler"]
 
 # Loaded on first use: every rank imports this package for its schemas, and has no need of an HTTP library.
-_HOMES = {"AsyncClient": "sdk.client", "Client": "sdk.client", "InitJob": "sdk.init_job", "PissaError": "errors"}
+_HOMES = {
+    "Adapter": "sdk.adapter",
+    "AsyncClient": "sdk.client",
+    "Client": "sdk.client",
+    "Datum": "schemas.training",
+    "Future": "sdk.future",
+    "InitJob": "sdk.init_job",
+    "Loss": "schemas.training",
+    "PissaError": "errors",
+    "Sampler": "sdk.sampler",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -80,6 +80,12 @@ class TooManyRequestsError(PissaError):
     status = 429
 
 
+class QuotaError(TooManyRequestsError):
+    """A quota is used up until the tenant deletes something."""
+
+    code = "quota"
+
+
 class StorageError(PissaError):
     """The object store refused or failed, also after retries."""
 
@@ -98,6 +104,12 @@ class RankError(PissaError):
     """A rank died, hung or failed unexpectedly."""
 
     code = "rank_failed"
+
+
+class RankMemoryError(RankError):
+    """A rank was refused memory."""
+
+    code = "out_of_memory"
 
 
 class VerificationError(PissaError):

@@ -25,10 +25,16 @@ def read_settings(path: Path) -> dict[str, Any]:
         raise InvalidRequestError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:
         raise InvalidRequestError(f"{path} is not valid TOML: {error}.") from None
+    return _respelled(table, path)
+
+
+def _respelled(table: dict[str, Any], path: Path, nested: bool = False) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for spelling, value in table.items():
         name = spelling.lower().replace("-", "_")
         if name in settings:
             raise InvalidRequestError(f"{path} sets {name} twice.")
+        if isinstance(value, list) and not nested:  # such as [[pools]]
+            value = [_respelled(item, path, nested=True) if isinstance(item, dict) else item for item in value]
         settings[name] = value
     return settings

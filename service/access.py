@@ -27,7 +27,7 @@ class Access:
     @property
     def home(self) -> str:
         """The principal's own part of the server's store."""
-        return f"{self.settings.store_location}/tenants/{self.principal.tenant}"
+        return self.settings.home(self.principal.tenant)
 
     def model(self, model: str) -> str:
         if not _HUB_ID.fullmatch(model) or os.path.lexists(model):

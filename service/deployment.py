@@ -26,6 +26,7 @@ def api_application(settings: Settings) -> Any:
         name="api",
         max_ongoing_requests=1024,
         ray_actor_options={"num_cpus": 0},
+        health_check_period_s=1,
         graceful_shutdown_wait_loop_s=0.1,
         graceful_shutdown_timeout_s=5,
         logging_config={"logs_dir": str(settings.data_dir / "logs"), "enable_access_log": False},

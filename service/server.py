@@ -9,11 +9,15 @@ from contextlib import ExitStack
 from pydantic import SecretStr
 
 from pissa_serve.actors.artifacts.store import open_store
+from pissa_serve.actors.machine import check_local_fit
 from pissa_serve.clients.errors import InvalidRequestError
 from pissa_serve.clients.schemas.keys import KEY_PREFIX
+from pissa_serve.clients.schemas.layout import Layout
 from pissa_serve.service import data_folder
-from pissa_serve.service.embedded_ray import embedded_ray
+from pissa_serve.service.embedded_ray import embedded_ray, external_address
+from pissa_serve.service.pools.plan import plan_pool
 from pissa_serve.service.records.database import Database
+from pissa_serve.service.records.pools import PoolRecords
 from pissa_serve.service.settings import Settings
 
 
@@ -24,15 +28,25 @@ def run_server(settings: Settings) -> None:
         stack.enter_context(data_folder.claim(settings.data_dir))
         settings, key_hint = _with_key(settings)
         open_store(settings.store_location).check_writable()
-        Database(settings).migrate()
+        plans = [plan_pool(request) for request in settings.pools]
+        for plan in () if external_address() else plans:
+            check_local_fit(plan.facts.layout.ranks)
+        database = Database(settings)
+        database.migrate()
+        (pools := PoolRecords(database)).configure(plans)
         for name in [name for name in os.environ if name.upper().startswith("PISSA_")]:
             del os.environ[name]  # jobs and ranks have no use for the keys
 
         print("Starting...", flush=True)
         stack.enter_context(embedded_ray(jobs=True))
         from pissa_serve.service.deployment import deployed
+        from pissa_serve.service.pools.coordinators import await_start, drain
 
+        stack.callback(lambda: drain(pools.all(), settings.drain_seconds))
         stack.enter_context(deployed(settings))
+        for pool in [row for row in pools.all() if row.wanted and row.configured]:
+            await_start(pool)
+            print(f"The pool for {pool.name} is ready: {Layout(**pool.facts['layout'])}.", flush=True)
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         url = f"http://{host}:{settings.port}"
         print(f"Serving on {url} (API docs at {url}/docs)\nData is in {settings.data_dir}\n{key_hint}", flush=True)

@@ -13,6 +13,7 @@ from pissa_serve.actors.artifacts.store import open_store
 from pissa_serve.clients.errors import InvalidRequestError
 from pissa_serve.clients.schemas.base import Location
 from pissa_serve.clients.schemas.keys import KEY_PATTERN
+from pissa_serve.clients.schemas.pools import PoolRequest
 from pissa_serve.clients.schemas.problems import validated
 from pissa_serve.clients.toml_file import read_settings
 
@@ -46,6 +47,16 @@ class Settings(BaseSettings):
     max_body_bytes: int = Field(16 * 2**20, ge=1024)
     max_unfinished_jobs: int = Field(1000, ge=1)
     max_job_attempts: int = Field(3, ge=1)
+    max_adapters: int = Field(1000, ge=1)
+    max_stored_bytes: int = Field(2**40, ge=1)
+    max_queued_tokens: int = Field(2**24, ge=1)
+    max_queued_requests: int = Field(10_000, ge=1)
+
+    result_seconds: float = Field(86_400, ge=1, le=1e9)
+    sampler_seconds: float = Field(3600, ge=1, le=1e9)
+    drain_seconds: float = Field(30, ge=0, le=1e6)
+
+    pools: tuple[PoolRequest, ...] = ()
 
     @field_validator("data_dir")
     @classmethod
@@ -64,6 +75,14 @@ class Settings(BaseSettings):
     @property
     def store_location(self) -> str:
         return self.store or str(self.data_dir / "store")
+
+    def home(self, tenant: str) -> str:
+        """A tenant's own part of the store."""
+        return f"{self.store_location}/tenants/{tenant}"
+
+    def snapshots(self, tenant: str, adapter_id: str) -> str:
+        """Outside the tenant's home, where an init job could write."""
+        return f"{self.store_location}/snapshots/{tenant}/{adapter_id}"
 
 
 def load_settings(config: Path | None, **flags: Any) -> Settings:

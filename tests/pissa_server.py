@@ -16,7 +16,7 @@ import pytest
 from pissa_serve.clients import Client
 from pissa_serve.service.ray_reaper import MARK
 from tests.ray_cluster import eventually
-from tests.tiny_models import tiny_model
+from tests.tiny_models import tiny_chat_model, tiny_model
 
 PISSA = str(Path(sys.executable).with_name("pissa"))
 QUICK = {"rank": 2, "ranks": 1, "verify": False}
@@ -126,12 +126,17 @@ class Server(Command):
 
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
-    """Tenants may read the tiny llama, and write below `outputs/TENANT` in the server's `folder`."""
+    """Tenants may read the tiny llama, and write below `outputs/TENANT` in the server's `folder`.
+
+    It runs a pool for the tiny llama on one rank, and one named `chat` for `tiny_chat_model()`.
+    """
     folder = tmp_path_factory.mktemp("server")
     (folder / "server.toml").write_text(
         f"allow_read = ['{tiny_model('llama')}']\n"
         f"allow_write = ['{folder}/outputs/{{tenant}}']\n"
         "max_unfinished_jobs = 4\n"
+        f"[[pools]]\nmodel = '{tiny_model('llama')}'\nmicro_batch_tokens = 64\ngap_seconds = 3\n"
+        f"[[pools]]\nmodel = '{tiny_chat_model()}'\nname = 'chat'\n"
     )
     with Server(folder, "--config", folder / "server.toml") as running:
         yield running

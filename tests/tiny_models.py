@@ -58,6 +58,27 @@ def tiny_model(family, dtype="float32", *, seed=0, fused=False, shard_size="1GB"
 
 
 @functools.cache
+def tiny_chat_model(family="qwen3", **config):
+    """A tiny model with a tokenizer: one token for each byte, ChatML's special tokens and its template."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    words = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    core = Tokenizer(models.BPE({word: number for number, word in enumerate(words)}, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    core.add_special_tokens(words[:3])
+    template = (
+        "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+    folder = tiny_model(family, vocab_size=len(words), max_position_embeddings=4096, **config)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token=words[2], pad_token=words[0])
+    tokenizer.chat_template = template
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@functools.cache
 def _saved(family, dtype, seed, fused, shard_size, overrides):
     config = AutoConfig.for_model(family, **(SHAPE | FAMILIES.get(family, {}) | json.loads(overrides)))
     with torch.random.fork_rng(), torch.no_grad():

@@ -6,6 +6,7 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
+from pissa_serve.actors.machine import is_out_of_memory
 from pissa_serve.clients.errors import PissaError, UnavailableError
 
 Result = TypeVar("Result")
@@ -19,7 +20,7 @@ def together(action: Callable[[], Result]) -> Result:
     except PissaError as refusal:
         error = refusal
     except (MemoryError, RuntimeError) as cause:
-        if not (isinstance(cause, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(cause)):
+        if not is_out_of_memory(cause):
             raise
         error = UnavailableError(f"Rank {dist.get_rank()} is out of memory.")
     if largest(error is not None):

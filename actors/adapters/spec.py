@@ -1,18 +1,16 @@
 """What an adapter is and where it starts from. No torch."""
 
 from dataclasses import dataclass
-from typing import Literal
 
+from pissa_serve.clients.schemas.adapters import Init
 from pissa_serve.clients.schemas.lora import LoraSettings
 from pissa_serve.clients.schemas.training import AdapterDType
-
-Tier = Literal["device", "host", "storage"]
 
 
 @dataclass(frozen=True)
 class TenantSpec:
     settings: LoraSettings
-    init: Literal["lora", "pissa"]
+    init: Init
     seed: int = 0
     """Decides LoRA's random A. Nothing else in training is random."""
     dtype: AdapterDType = "float32"

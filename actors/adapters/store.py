@@ -13,11 +13,12 @@ from torch import Tensor
 from pissa_serve.actors.adapters import tiers
 from pissa_serve.actors.adapters.agreement import largest, together
 from pissa_serve.actors.adapters.flat_layout import FlatLayout
-from pissa_serve.actors.adapters.spec import TenantSpec, Tier
+from pissa_serve.actors.adapters.spec import TenantSpec
 from pissa_serve.actors.adapters.tenant import Tenant, peak_bytes
 from pissa_serve.actors.adapters.tiers import Spilled
 from pissa_serve.actors.artifacts.store import ObjectStore
 from pissa_serve.clients.errors import ConflictError, InvalidRequestError, NotFoundError, PissaError, StorageError
+from pissa_serve.clients.schemas.pools import Tier
 
 
 @dataclass

@@ -4,6 +4,7 @@ import errno
 import glob
 import os
 import secrets
+import shutil
 import stat
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -81,6 +82,10 @@ class FolderStore(ObjectStore):
             with _writing(self._path(key)) as path:
                 for leftover in path.parent.glob(f".{glob.escape(path.name)}.*{_UNFINISHED}"):
                     leftover.unlink(missing_ok=True)
+
+    def clear(self) -> None:
+        with _writing(self._root), suppress(FileNotFoundError):
+            shutil.rmtree(self._root)
 
     def check_writable(self) -> None:
         with _writing(self._root):

@@ -190,6 +190,16 @@ class S3Store(ObjectStore):
                 if upload["Key"] == self._key(key):
                     self._abort(key, upload["UploadId"])
 
+    def clear(self) -> None:
+        for info in list(self.list()):
+            self.delete(info.key)
+        for prefix in (self._prefix, ""):  # MinIO lists uploads only by their exact key, or all at once
+            with suppress(StorageError), self._request("list the uploads of") as client:
+                for page in client.get_paginator("list_multipart_uploads").paginate(Bucket=self._bucket, Prefix=prefix):
+                    for upload in page.get("Uploads", ()):
+                        if upload["Key"].startswith(self._prefix):
+                            self._abort(upload["Key"].removeprefix(self._prefix), upload["UploadId"])
+
     def check_writable(self) -> None:
         with self._request("write to") as client:
             upload = client.create_multipart_upload(Bucket=self._bucket, Key=self._key(".probe"))["UploadId"]

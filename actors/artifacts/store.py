@@ -65,6 +65,10 @@ class ObjectStore(ABC):
         """Remove what killed writers of these keys left behind."""
 
     @abstractmethod
+    def clear(self) -> None:
+        """Remove everything below the root, finished or not."""
+
+    @abstractmethod
     def check_writable(self) -> None:
         """Raise StorageError unless objects can be written. Leaves no trace."""
 

@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from pissa_serve.actors.adapters.spec import Tier
 from pissa_serve.clients.errors import InvalidRequestError
 from pissa_serve.clients.schemas.base import DType
 from pissa_serve.clients.schemas.layout import Layout
+from pissa_serve.clients.schemas.pools import Tier
 from pissa_serve.clients.schemas.sampling import SampleRequest
 from pissa_serve.clients.schemas.training import Datum, Loss
 

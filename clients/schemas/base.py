@@ -1,12 +1,15 @@
 """What all schemas share."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Generic, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 
 DType = Literal["float32", "bfloat16", "float16"]
 Location = Annotated[str, StringConstraints(min_length=1, max_length=2048, pattern=r"^[^\x00-\x1f]+$")]
 """A Hub id, a folder or an `s3://` prefix."""
+Name = Annotated[str, StringConstraints(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f]+$")]
+"""A user's label for something. It never becomes part of a path."""
+Metadata = Annotated[dict[Name, Annotated[str, StringConstraints(max_length=4096)]], Field(max_length=64)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 
 
@@ -20,3 +23,11 @@ class Answer(BaseModel):
     """An output. Unknown keys are dropped, so that an older client can read a newer server's answers."""
 
     model_config = ConfigDict(frozen=True, extra="ignore")
+
+
+Item = TypeVar("Item", bound=Answer)
+
+
+class Page(Answer, Generic[Item]):
+    items: tuple[Item, ...] = Field(description="Newest first.")
+    next: str | None = Field(description="Pass it as `after` for the next page; null on the last.")

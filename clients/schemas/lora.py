@@ -12,10 +12,9 @@ Target = Annotated[str, StringConstraints(min_length=1, max_length=200)]
 Layer = Annotated[int, Field(ge=0)]
 
 
-class LoraSettings(Schema):
-    """Which projections get an adapter, at what rank and scale."""
+class LoraOptions(Schema):
+    """All of an adapter's shape that has a default."""
 
-    rank: LoraRank
     alpha: float | None = Field(None, ge=1e-6, le=1e6, description="Default: the rank.")
     rslora: bool = Field(False, description="Scale by alpha/√rank in place of alpha/rank.")
     targets: tuple[Target, ...] | None = Field(
@@ -28,6 +27,12 @@ class LoraSettings(Schema):
         None, min_length=1, max_length=4096, description="Layer numbers, from 0. Default: all."
     )
     expert_rank: LoraRank | None = Field(None, description="Rank of each routed expert's adapter. Default: the rank.")
+
+
+class LoraSettings(LoraOptions):
+    """Which projections get an adapter, at what rank and scale."""
+
+    rank: LoraRank
 
     @property
     def scale(self) -> float:

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, StringConstraints
 
-from pissa_serve.clients.schemas.base import Answer, Schema, Seed
+from pissa_serve.clients.schemas.base import Answer, Location, Name, Schema, Seed
 from pissa_serve.clients.schemas.training import MAX_SEQUENCE_TOKENS, PerToken, TokenId
 
 StopString = Annotated[str, StringConstraints(min_length=1, max_length=256)]
@@ -25,6 +25,11 @@ class SampleRequest(Schema):
     )
     ignore_eos: bool = Field(False, description="Go on past the model's end-of-sequence tokens.")
     prompt_logprobs: bool = False
+
+
+class SamplingRequest(SampleRequest):
+    model: Location = Field(description="The pool's model.")
+    checkpoint: Name | None = Field(None, description="The id of a checkpoint of an adapter. Default: the bare base.")
 
 
 class Sample(Answer):

@@ -14,6 +14,10 @@ def _as_list(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
+def _named(loss: Any) -> Any:
+    return {"name": loss} if isinstance(loss, str) else loss
+
+
 Item = TypeVar("Item")
 PerToken = Annotated[list[Item], Field(min_length=1, max_length=MAX_SEQUENCE_TOKENS), BeforeValidator(_as_list)]
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
@@ -66,6 +70,17 @@ class Loss(Schema):
         if settings.get("clip_low", 0) > settings.get("clip_high", 0):
             raise ValueError("clip_low is above clip_high")
         return self
+
+
+class PassRequest(Schema):
+    """A `forward_backward`."""
+
+    data: list[Datum] = Field(min_length=1, max_length=2**16)
+    loss: Annotated[Loss, BeforeValidator(_named, json_schema_input_type=Loss | LossName)] = Loss()
+
+
+class ForwardRequest(PassRequest):
+    reference: bool = Field(False, description="Turn the adapter off, which leaves the original model.")
 
 
 class AdamSettings(Schema):

@@ -12,16 +12,18 @@ from pissa_serve.clients.schemas.init import InitEstimate, InitRequest
 from pissa_serve.clients.schemas.jobs import JobInfo, JobPage, JobStatus
 from pissa_serve.clients.schemas.keys import KEY_PATTERN, KeyInfo, KeyList, NewKey
 from pissa_serve.clients.schemas.problems import validated
-from pissa_serve.clients.sdk.exchange import ask, segment
-from pissa_serve.clients.sdk.flows import Awaiting, Blocking, Connected, Flow, Transport, operation
+from pissa_serve.clients.sdk.exchange import ask, given, segment
+from pissa_serve.clients.sdk.flows import Awaiting, Blocking, Flow, Retries, Transport, operation
 from pissa_serve.clients.sdk.init_job import InitJob
+from pissa_serve.clients.sdk.training_calls import TrainingCalls
 
 DEFAULT_SERVER = "http://127.0.0.1:8000"
 DEFAULT_TIMEOUT = 150.0  # longer than the server may take to plan a job
 DEFAULT_RETRIES = 4
+DEFAULT_PATIENCE = 600.0
 
 
-class _Calls(Connected[Transport]):
+class _Calls(TrainingCalls[Transport]):
     @operation
     def submit_init(
         self, /, model: str | os.PathLike[str], *, rank: int, idempotency_key: str | None = None, **settings: Any
@@ -49,9 +51,9 @@ class _Calls(Connected[Transport]):
         self, *, status: JobStatus | None = None, limit: int = 50, after: str | None = None
     ) -> Flow[JobPage]:
         """One page of jobs, newest first. Pass its `next` as `after` for the following one."""
-        query = {"status": status, "limit": limit, "after": after}
-        given = {name: value for name, value in query.items() if value is not None}
-        return ask(self._transport, JobPage, "GET", "/v1/init-jobs", params=given)
+        return ask(
+            self._transport, JobPage, "GET", "/v1/init-jobs", params=given(status=status, limit=limit, after=after)
+        )
 
     @operation
     def create_key(self, tenant: str) -> Flow[NewKey]:
@@ -79,8 +81,9 @@ class Client(_Calls[Blocking]):
         *,
         timeout: float = DEFAULT_TIMEOUT,
         retries: int = DEFAULT_RETRIES,
+        patience: float = DEFAULT_PATIENCE,
     ) -> None:
-        super().__init__(Blocking(httpx.Client(**_http_options(server, api_key, timeout)), retries))
+        super().__init__(Blocking(httpx.Client(**_http_options(server, api_key, timeout)), Retries(retries, patience)))
 
     def close(self) -> None:
         self._transport.http.close()
@@ -102,8 +105,11 @@ class AsyncClient(_Calls[Awaiting]):
         *,
         timeout: float = DEFAULT_TIMEOUT,
         retries: int = DEFAULT_RETRIES,
+        patience: float = DEFAULT_PATIENCE,
     ) -> None:
-        super().__init__(Awaiting(httpx.AsyncClient(**_http_options(server, api_key, timeout)), retries))
+        super().__init__(
+            Awaiting(httpx.AsyncClient(**_http_options(server, api_key, timeout)), Retries(retries, patience))
+        )
 
     async def close(self) -> None:
         await self._transport.http.aclose()
@@ -116,8 +122,7 @@ class AsyncClient(_Calls[Awaiting]):
 
 
 def _init_body(**fields: Any) -> dict[str, Any]:
-    plain = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in fields.items()}
-    return validated(InitRequest, plain).model_dump(mode="json", exclude_unset=True)
+    return validated(InitRequest, given(**fields)).model_dump(mode="json", exclude_unset=True)
 
 
 def _http_options(server: str | None, api_key: str | None, timeout: float) -> dict[str, Any]:
@@ -137,5 +142,6 @@ def _http_options(server: str | None, api_key: str | None, timeout: float) -> di
         "base_url": url,
         "headers": {"Authorization": f"Bearer {key}"},
         "timeout": httpx.Timeout(timeout, connect=min(timeout, 10)),
+        "limits": httpx.Limits(max_connections=None, max_keepalive_connections=64),  # each waiting future holds one
         "trust_env": url.host not in ("127.0.0.1", "::1", "localhost"),  # a proxy has another loopback
     }

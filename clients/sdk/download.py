@@ -17,6 +17,12 @@ def download_artifact(transport: Blocking | Awaiting, route: str, folder: Path) 
     response = yield from send(transport, "GET", f"{route}/{MANIFEST_NAME}")
     own = FileRecord(size=len(response.content), sha256=hashlib.sha256(response.content).hexdigest())
     files = parse(Manifest, response).files | {MANIFEST_NAME: own}  # last, since it marks the copy as complete
+    return (yield from download_files(transport, route, files, folder))
+
+
+def download_files(
+    transport: Blocking | Awaiting, route: str, files: dict[str, FileRecord], folder: Path
+) -> Flow[Path]:
     try:
         missing = []
         for name, record in files.items():
@@ -53,7 +59,7 @@ def _fetch(transport: Blocking | Awaiting, route: str, path: Path, record: FileR
         with unfinished.open("wb") as file:
             for start in range(0, record.size, PIECE_BYTES):
                 headers = {"Range": f"bytes={start}-{min(start + PIECE_BYTES, record.size) - 1}"}
-                piece = (yield from send(transport, "GET", route, headers=headers)).content
+                piece = (yield from send(transport, "GET", route, headers=headers, patient=True)).content
                 yield partial(digest.update, piece)
                 yield partial(file.write, piece)
         if digest.hexdigest() != record.sha256:

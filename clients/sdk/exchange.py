@@ -1,5 +1,7 @@
 """One request and its answer: retries, and errors as the server raised them."""
 
+import math
+import os
 import random
 import time
 from email.utils import parsedate_to_datetime
@@ -22,14 +24,26 @@ def segment(text: str) -> str:
     return quote(text, safe="").replace(".", "%2E") or "%20"
 
 
+def given(**values: Any) -> dict[str, Any]:
+    """Those that are not None, with paths as text."""
+    present = {name: value for name, value in values.items() if value is not None}
+    return {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in present.items()}
+
+
 def send(
-    transport: Blocking | Awaiting, method: str, path: str, *, repeatable: bool = True, **options: Any
+    transport: Blocking | Awaiting,
+    method: str,
+    path: str,
+    *,
+    repeatable: bool = True,
+    patient: bool = False,
+    **options: Any,
 ) -> Flow[httpx.Response]:
     """Send a request until it is answered. One that is not `repeatable` is resent only if it surely had no effect."""
     request = transport.http.build_request(method, path, **options)
-    attempt = 0
+    attempt, retries, failing_since = 0, transport.retries, math.inf
     while True:
-        pause = min(FIRST_PAUSE_SECONDS * 2 ** min(attempt, 5), MAX_PAUSE_SECONDS) * random.uniform(0.75, 1)
+        pause = min(FIRST_PAUSE_SECONDS * 2 ** min(attempt, 3), MAX_PAUSE_SECONDS) * random.uniform(0.75, 1)
         error: PissaError
         try:
             response: httpx.Response = yield request
@@ -38,11 +52,14 @@ def send(
             again = repeatable or isinstance(cause, httpx.ConnectError | httpx.ConnectTimeout)
         else:
             if response.is_success:
+                retries.heard = True
                 return response
             error = _error_in(response)
             again = isinstance(error, TooManyRequestsError) or (repeatable and isinstance(error, UnavailableError))
             pause = max(pause, retry_after(response))
-        if not again or attempt >= transport.retries or pause > MAX_PAUSE_SECONDS:
+        failing_since = min(failing_since, time.monotonic())
+        bearing = patient and retries.heard and time.monotonic() - failing_since < retries.patience
+        if not again or (attempt >= retries.count and not bearing) or pause > MAX_PAUSE_SECONDS:
             raise error
         attempt += 1
         yield pause

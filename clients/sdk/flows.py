@@ -1,27 +1,37 @@
 """How one description of a call serves both the blocking and the asyncio client.
 
 A flow is a generator that does no I/O itself. It yields steps and is sent their results, or thrown their errors:
-a request to send, seconds to sleep, or a function that may block.
+a request to send, seconds to sleep, a function that may block, or a lock that only coroutines need to take.
 """
 
 import asyncio
 import functools
 import time
 from collections.abc import Callable, Coroutine, Generator
+from dataclasses import dataclass
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 import httpx
 
 T = TypeVar("T")
 P = ParamSpec("P")
-Step = httpx.Request | float | Callable[[], Any]
+Step = httpx.Request | float | Callable[[], Any] | asyncio.Lock
 Flow = Generator[Step, Any, T]
+
+
+@dataclass
+class Retries:
+    count: int
+    patience: float
+    """Seconds that a training call keeps trying, so that it outlasts a restart or a full queue."""
+    heard: bool = False
+    """Whether the server has ever answered. Until then, silence more likely means a wrong address."""
 
 
 class Blocking:
     """Runs flows on the calling thread."""
 
-    def __init__(self, http: httpx.Client, retries: int) -> None:
+    def __init__(self, http: httpx.Client, retries: Retries) -> None:
         self.http, self.retries = http, retries
 
     def run(self, flow: Flow[T]) -> T:
@@ -42,13 +52,15 @@ class Blocking:
     def _take(self, step: Step) -> Any:
         if isinstance(step, httpx.Request):
             return self.http.send(step)
+        if isinstance(step, asyncio.Lock):
+            return None
         return step() if callable(step) else time.sleep(step)
 
 
 class Awaiting:
     """Runs flows on the event loop."""
 
-    def __init__(self, http: httpx.AsyncClient, retries: int) -> None:
+    def __init__(self, http: httpx.AsyncClient, retries: Retries) -> None:
         self.http, self.retries = http, retries
 
     async def run(self, flow: Flow[T]) -> T:
@@ -69,6 +81,8 @@ class Awaiting:
     async def _take(self, step: Step) -> Any:
         if isinstance(step, httpx.Request):
             return await self.http.send(step)
+        if isinstance(step, asyncio.Lock):
+            return await step.acquire()
         return await (asyncio.to_thread(step) if callable(step) else asyncio.sleep(step))
 
 

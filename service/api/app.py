@@ -9,18 +9,27 @@ from fastapi.security import HTTPBearer
 
 from pissa_serve.clients.errors import InvalidRequestError
 from pissa_serve.clients.schemas.problems import ErrorAnswer
-from pissa_serve.service.api import health, init_jobs, keys
+from pissa_serve.service.api import adapters, checkpoints, futures, health, init_jobs, keys, pools, samples
 from pissa_serve.service.api.context import Services
 from pissa_serve.service.api.failures import answer_failures_as_json
 from pissa_serve.service.api.gate import Gate
+from pissa_serve.service.background import repeating
+from pissa_serve.service.janitor import sweep
 from pissa_serve.service.jobs.control import InitJobs
 from pissa_serve.service.jobs.dispatcher import Dispatcher
 from pissa_serve.service.jobs.planner import Planner
 from pissa_serve.service.jobs.ray_jobs import RayJobs
+from pissa_serve.service.pools.coordinators import Coordinators
 from pissa_serve.service.records.database import Database
 from pissa_serve.service.records.jobs import JobRecords
 from pissa_serve.service.records.keys import Keys
 from pissa_serve.service.settings import Settings
+from pissa_serve.service.training.adapters import Adapters
+from pissa_serve.service.training.checkpoints import Checkpoints
+from pissa_serve.service.training.futures import Futures
+from pissa_serve.service.training.intake import Intake
+from pissa_serve.service.training.pools import Pools
+from pissa_serve.service.training.samples import Samples
 
 PUBLIC_PATHS = frozenset({"/healthz", "/readyz", "/docs", "/openapi.json"})
 
@@ -31,11 +40,27 @@ def build_app(settings: Settings) -> FastAPI:
         raise InvalidRequestError("The API needs an administrator's key: set PISSA_API_KEY.")
     database = Database(settings)
     records, planner, ray_jobs = JobRecords(database), Planner(), RayJobs()
-    services = Services(database, Keys(database, settings.api_key), InitJobs(settings, records, planner, ray_jobs))
+    coordinators = Coordinators(settings)
+    intake = Intake(settings, database, coordinators)
+    services = Services(
+        settings,
+        database,
+        Keys(database, settings.api_key),
+        InitJobs(settings, records, planner, ray_jobs),
+        Pools(settings, database, coordinators),
+        Adapters(settings, database, intake, coordinators),
+        Checkpoints(database),
+        Samples(settings, database, intake),
+        Futures(database, coordinators),
+    )
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        with Dispatcher(records, ray_jobs, settings.max_job_attempts).running():
+        with (
+            Dispatcher(records, ray_jobs, settings.max_job_attempts).running(),
+            repeating("supervisor", 0.5, lambda: coordinators.supervise(services.pools.records.all())),
+            repeating("janitor", min(10, settings.result_seconds), lambda: sweep(settings, database)),
+        ):
             yield
 
     app = FastAPI(
@@ -55,8 +80,8 @@ def build_app(settings: Settings) -> FastAPI:
         dependencies=[Depends(HTTPBearer(auto_error=False))],  # for the schema; the gate does the checking
         responses={status: {"model": ErrorAnswer} for status in ("4XX", "5XX")},
     )
-    v1.include_router(init_jobs.router)
-    v1.include_router(keys.router)
+    for routes in (init_jobs, pools, adapters, futures, samples, checkpoints, keys):
+        v1.include_router(routes.router)
     app.include_router(v1)
     app.include_router(health.router)
     return app

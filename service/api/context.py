@@ -3,20 +3,34 @@
 from dataclasses import dataclass
 from typing import Annotated
 
-from fastapi import Depends, Request
+from fastapi import Depends, Header, Query, Request
 
 from pissa_serve.clients.errors import ForbiddenError
+from pissa_serve.clients.schemas.jobs import MAX_PAGE
+from pissa_serve.clients.schemas.keys import KEY_PATTERN
 from pissa_serve.service.jobs.control import InitJobs
 from pissa_serve.service.principal import Principal
 from pissa_serve.service.records.database import Database
 from pissa_serve.service.records.keys import Keys
+from pissa_serve.service.settings import Settings
+from pissa_serve.service.training.adapters import Adapters
+from pissa_serve.service.training.checkpoints import Checkpoints
+from pissa_serve.service.training.futures import Futures
+from pissa_serve.service.training.pools import Pools
+from pissa_serve.service.training.samples import Samples
 
 
 @dataclass(frozen=True)
 class Services:
+    settings: Settings
     database: Database
     keys: Keys
     init_jobs: InitJobs
+    pools: Pools
+    adapters: Adapters
+    checkpoints: Checkpoints
+    samples: Samples
+    futures: Futures
 
 
 async def _services(request: Request) -> Services:
@@ -31,6 +45,8 @@ async def _caller(request: Request) -> Principal:
 
 Server = Annotated[Services, Depends(_services)]
 Caller = Annotated[Principal, Depends(_caller)]
+IdempotencyKey = Annotated[str | None, Header(pattern=KEY_PATTERN)]
+Limit = Annotated[int, Query(ge=1, le=MAX_PAGE)]
 
 
 async def administrator_only(caller: Caller) -> None:

@@ -8,11 +8,11 @@ from fastapi.exceptions import RequestValidationError
 from sqlalchemy.exc import OperationalError
 from starlette.exceptions import HTTPException
 
-from pissa_serve.clients.errors import InvalidRequestError, NotFoundError, PissaError, UnavailableError
+from pissa_serve.clients.errors import InvalidRequestError, NotFoundError, PissaError, QuotaError, UnavailableError
 from pissa_serve.clients.schemas.problems import ErrorAnswer, Problem, describe_failures
 from pissa_serve.service.redaction import redact
 
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "5"}, 503: {"Retry-After": "1"}}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 
 logger = logging.getLogger("ray.serve")
 
@@ -20,6 +20,8 @@ logger = logging.getLogger("ray.serve")
 def failure_response(failure: Exception) -> Response:
     error = _as_error(failure)
     status, headers = error.status, _HEADERS.get(error.status, {})
+    if isinstance(error, QuotaError):
+        headers = {"Retry-After": "300"}  # too long for the SDK, which therefore raises at once
     if isinstance(failure, HTTPException):
         status, headers = failure.status_code, dict(failure.headers or {})
     body = ErrorAnswer(error=Problem(code=error.code, message=redact(Problem.of(error).message)))

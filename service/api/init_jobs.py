@@ -2,14 +2,13 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Header, Query, Response
+from fastapi import APIRouter, Header, Response
 from fastapi.responses import PlainTextResponse, StreamingResponse
 
 from pissa_serve.clients.schemas.init import InitEstimate, InitRequest
-from pissa_serve.clients.schemas.jobs import MAX_PAGE, JobInfo, JobPage, JobStatus
-from pissa_serve.clients.schemas.keys import KEY_PATTERN
+from pissa_serve.clients.schemas.jobs import JobInfo, JobPage, JobStatus
 from pissa_serve.clients.schemas.manifest import MANIFEST_NAME, Manifest
-from pissa_serve.service.api.context import Caller, Server
+from pissa_serve.service.api.context import Caller, IdempotencyKey, Limit, Server
 from pissa_serve.service.api.downloads import object_response
 
 router = APIRouter(prefix="/init-jobs", tags=["init jobs"])
@@ -21,7 +20,7 @@ def submit_init_job(
     caller: Caller,
     server: Server,
     response: Response,
-    idempotency_key: Annotated[str | None, Header(pattern=KEY_PATTERN)] = None,
+    idempotency_key: IdempotencyKey = None,
 ) -> JobInfo:
     """Check a job and queue it. A repeat with the same Idempotency-Key gives the first job."""
     job = server.init_jobs.submit(caller, request, idempotency_key)
@@ -40,7 +39,7 @@ def list_init_jobs(
     caller: Caller,
     server: Server,
     status: JobStatus | None = None,
-    limit: Annotated[int, Query(ge=1, le=MAX_PAGE)] = 50,
+    limit: Limit = 50,
     after: str | None = None,
 ) -> JobPage:
     return server.init_jobs.page(caller, status, limit, after)

@@ -3,15 +3,13 @@
 It keeps nothing in memory: each pass compares the records with Ray, so a restart at any point loses nothing.
 """
 
-import logging
-import threading
-import traceback
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 from pissa_serve.actors.rank_group import available_ranks
 from pissa_serve.clients.errors import PissaError, RankError, UnavailableError
 from pissa_serve.clients.schemas.problems import Problem
+from pissa_serve.service.background import logged, repeating
 from pissa_serve.service.jobs.mailbox import Mailbox, Outcome
 from pissa_serve.service.jobs.ray_jobs import RayJobs, attempt_id
 from pissa_serve.service.records.jobs import JobRecords
@@ -21,8 +19,6 @@ from pissa_serve.service.redaction import redact
 PASS_SECONDS = 0.25
 SUBMIT_SECONDS = 300
 """How long Ray may keep refusing a job before it is failed."""
-
-logger = logging.getLogger("ray.serve")
 
 
 def may_start(job: JobRow, running: Sequence[JobRow], capacity: int) -> bool:
@@ -36,23 +32,14 @@ class Dispatcher:
     def __init__(self, records: JobRecords, ray_jobs: RayJobs, max_attempts: int) -> None:
         self._records, self._ray_jobs, self._max_attempts = records, ray_jobs, max_attempts
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        stop = threading.Event()
+    def running(self) -> AbstractContextManager[None]:
+        return repeating("dispatcher", PASS_SECONDS, self._pass)
 
-        def loop() -> None:
-            while not stop.wait(PASS_SECONDS):
-                with _logged(stop):
-                    for job in self._records.oldest("running"):
-                        with _logged(stop):
-                            self._follow(job)
-                    self._start_next()
-
-        threading.Thread(target=loop, name="dispatcher", daemon=True).start()
-        try:
-            yield
-        finally:
-            stop.set()
+    def _pass(self) -> None:
+        for job in self._records.oldest("running"):
+            with logged("dispatcher"):
+                self._follow(job)
+        self._start_next()
 
     def _start_next(self) -> None:
         """Only the oldest may start, so that small jobs cannot starve a large one."""
@@ -117,13 +104,3 @@ class Dispatcher:
     def _fail(self, job: JobRow, error: PissaError, log: str = "") -> None:
         problem = Problem(code=error.code, message=redact(str(error)))
         self._records.finish(job, "failed", error=problem.model_dump(), add_log=log)
-
-
-@contextmanager
-def _logged(stop: threading.Event) -> Iterator[None]:
-    """Ray or the database may be away for a moment. The next pass tries again."""
-    try:
-        yield
-    except Exception:
-        logger.error("The dispatcher will try again after:\n%s", redact(traceback.format_exc()))
-        stop.wait(1)

@@ -1,11 +1,14 @@
 """The connection to SQLite or PostgreSQL, and the schema's migrations."""
 
 import re
-from contextlib import AbstractContextManager
+import threading
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import URL, create_engine, event, select
+from sqlalchemy import URL, BigInteger, Select, create_engine, event, func, literal, select
 from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 from sqlalchemy.orm import Session, sessionmaker
 
@@ -33,14 +36,24 @@ class Database:
                 raise InvalidRequestError("database_url must name a file: several processes share the records.")
             event.listen(self.engine, "connect", _configure_sqlite)
         self._sessions = sessionmaker(self.engine, expire_on_commit=False)
+        self._writer = threading.Lock()
 
     def transaction(self) -> AbstractContextManager[Session]:
         """Commits on leaving. Rows stay readable afterwards."""
         return self._sessions.begin()
 
-    def ping(self) -> None:
-        with self.transaction() as session:
-            session.execute(select(1))
+    @contextmanager
+    def locked(self, name: str) -> Iterator[Session]:
+        """A transaction that excludes all others under this name, in any process."""
+        if self.engine.dialect.name == "sqlite":
+            # SQLite has one lock for everything, and its waiters poll. Threads do better to queue here.
+            with self._writer, self.transaction() as session:
+                session.connection().exec_driver_sql("BEGIN IMMEDIATE")
+                yield session
+        else:
+            with self.transaction() as session:
+                session.execute(select(func.pg_advisory_xact_lock(zlib.crc32(name.encode()))))
+                yield session
 
     def migrate(self) -> None:
         """Create the schema, or bring it up to date."""
@@ -71,6 +84,18 @@ def find(session: Session, table: type[Record], principal: Principal, record_id:
     if row is None:
         raise NotFoundError(f"There is no {noun} {record_id[:100]!r}.")
     return row
+
+
+def newest_first(
+    session: Session, table: type[Record], query: Select[Record], limit: int, after: str | None
+) -> tuple[Sequence[Record], str | None]:
+    """One page of a query, and what to pass as `after` for the next. That stays valid when rows are deleted."""
+    if after is not None:
+        if not re.fullmatch(r"[0-9]{1,18}", after):
+            raise InvalidRequestError("after must be the `next` of an earlier page.")
+        query = query.where(table.number < literal(int(after), BigInteger))
+    rows = session.scalars(query.order_by(table.number.desc()).limit(limit + 1)).all()
+    return rows[:limit], str(rows[limit - 1].number) if len(rows) > limit else None
 
 
 def _configure_sqlite(connection: Any, _: Any) -> None:

@@ -4,10 +4,30 @@ import secrets
 from datetime import UTC, datetime
 from typing import Any, ClassVar, TypeVar
 
-from sqlalchemy import JSON, DateTime, Dialect, MetaData, Select, String, Text, TypeDecorator, UniqueConstraint, select
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    ColumnElement,
+    DateTime,
+    Dialect,
+    Index,
+    Integer,
+    MetaData,
+    Select,
+    String,
+    Text,
+    TypeDecorator,
+    UniqueConstraint,
+    or_,
+    select,
+)
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
+from pissa_serve.clients.schemas.adapters import AdapterStatus, Init
+from pissa_serve.clients.schemas.checkpoints import Format
+from pissa_serve.clients.schemas.futures import FutureStatus, Kind
 from pissa_serve.clients.schemas.jobs import JobStatus
+from pissa_serve.clients.schemas.training import AdapterDType
 from pissa_serve.service.principal import Principal
 
 
@@ -82,7 +102,115 @@ class JobRow(Owned):
     error: Mapped[dict[str, Any] | None]
     files: Mapped[dict[str, Any] | None]
     """The published files' sizes, by path."""
+    size: Mapped[int] = mapped_column(BigInteger, default=0)
+    """The bytes that count towards the tenant's quota."""
     log: Mapped[str] = mapped_column(default="", deferred=True)
     """That of the attempts that have ended."""
     started: Mapped[datetime | None]
     finished: Mapped[datetime | None]
+
+
+class PoolRow(Owned):
+    __tablename__ = "pools"
+
+    name: Mapped[str] = mapped_column(String(2048), unique=True)
+    alias: Mapped[str]
+    """The model as the operator wrote it."""
+    settings: Mapped[dict[str, Any]]
+    """A PoolRequest with nothing left open."""
+    facts: Mapped[dict[str, Any]]
+    """A BaseFacts."""
+    configured: Mapped[bool]
+    """Whether the server's settings started it, rather than the route."""
+    wanted: Mapped[bool]
+    generation: Mapped[int]
+    """Counts the starts, so that a coordinator notices that its settings are out of date."""
+
+
+class Shaped(Owned):
+    """What an adapter and its checkpoints have in common."""
+
+    __abstract__ = True
+
+    pool: Mapped[str] = mapped_column(String(64))
+    name: Mapped[str | None] = mapped_column(String(200))
+    settings: Mapped[dict[str, Any] | None]
+    """LoraSettings. An adapter that starts from a checkpoint learns them when that is read."""
+    init: Mapped[Init | None] = mapped_column(String(16))
+    dtype: Mapped[AdapterDType] = mapped_column(String(16))
+    expert_dtype: Mapped[AdapterDType | None] = mapped_column(String(16))
+    labels: Mapped[dict[str, Any]]
+    """The user's metadata."""
+    step: Mapped[int] = mapped_column(BigInteger, default=0)
+    size: Mapped[int] = mapped_column(BigInteger, default=0)
+    """Bytes in the store."""
+
+
+class AdapterRow(Shaped):
+    """Its state is its snapshot, or without one its seed, and then the requests after `snapshot_seq`."""
+
+    __tablename__ = "adapters"
+    __table_args__ = (UniqueConstraint("tenant", "name"),)
+
+    status: Mapped[AdapterStatus] = mapped_column(String(16), index=True, default="creating")
+    seed: Mapped[int] = mapped_column(BigInteger)
+    fingerprint: Mapped[str | None] = mapped_column(String(64))
+    """That of the base that it was created on."""
+    last_seq: Mapped[int] = mapped_column(BigInteger, default=-1)
+    """The highest sequence number accepted. Creation has the number 0."""
+    position: Mapped[int] = mapped_column(BigInteger, default=-1)
+    """The highest one whose turn has passed."""
+    snapshot: Mapped[str | None]
+    snapshot_seq: Mapped[int] = mapped_column(BigInteger, default=0)
+    """-1 once a deleted adapter's files have been removed."""
+    used: Mapped[datetime] = mapped_column(default=now)
+
+
+class CheckpointRow(Shaped):
+    __tablename__ = "checkpoints"
+
+    adapter: Mapped[str] = mapped_column(String(64), index=True)
+    format: Mapped[Format] = mapped_column(String(16))
+    optimizer: Mapped[bool]
+    location: Mapped[str]
+    files: Mapped[dict[str, Any]]
+    expires: Mapped[datetime | None] = mapped_column(index=True)
+    """Once this has passed, it is gone for users and its files are removed. Deleting it sets this."""
+    renewed: Mapped[bool]
+    """Whether each use puts its expiry off."""
+
+    @classmethod
+    def kept(cls) -> ColumnElement[bool]:
+        return or_(cls.expires.is_(None), cls.expires > now())
+
+
+class RequestRow(Owned):
+    """The log: a request is here before it is acknowledged."""
+
+    __tablename__ = "requests"
+    __table_args__ = (
+        UniqueConstraint("adapter", "seq"),
+        UniqueConstraint("tenant", "key"),
+        Index("ix_requests_queue", "status", "tenant", "tokens"),
+    )
+
+    number: Mapped[int] = mapped_column(BigInteger().with_variant(Integer, "sqlite"), primary_key=True)
+    pool: Mapped[str] = mapped_column(String(64))
+    adapter: Mapped[str | None] = mapped_column(String(64))
+    seq: Mapped[int | None] = mapped_column(BigInteger)
+    key: Mapped[str | None] = mapped_column(String(256))
+    digest: Mapped[str] = mapped_column(String(64))
+    """Of the request as it came, to recognize a repeat."""
+    kind: Mapped[Kind] = mapped_column(String(16))
+    tokens: Mapped[int] = mapped_column(BigInteger, default=0)
+    status: Mapped[FutureStatus] = mapped_column(String(16), default="queued")
+    crashes: Mapped[int] = mapped_column(default=0)
+    replay: Mapped[bool] = mapped_column(default=False)
+    """Whether it changed the adapter, and no snapshot holds that change yet."""
+    finished: Mapped[datetime | None] = mapped_column(index=True)
+    note: Mapped[dict[str, Any] | None]
+    """For the protocol that accepted it."""
+    error: Mapped[dict[str, Any] | None]
+    result: Mapped[bytes | None]
+    payload: Mapped[bytes | None] = mapped_column(deferred=True)
+    """Kept while it is queued or may be replayed."""

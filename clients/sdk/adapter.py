@@ -1,0 +1,146 @@
+"""A handle on one adapter in a pool."""
+
+import asyncio
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from pissa_serve.clients.errors import NotFoundError
+from pissa_serve.clients.schemas.adapters import AdapterInfo, LoadRequest
+from pissa_serve.clients.schemas.base import DType, Item, Schema
+from pissa_serve.clients.schemas.checkpoints import CheckpointInfo, SaveRequest
+from pissa_serve.clients.schemas.init import ExpertFormat
+from pissa_serve.clients.schemas.problems import validated
+from pissa_serve.clients.schemas.training import (
+    AdamSettings,
+    Datum,
+    ForwardRequest,
+    Loss,
+    LossName,
+    PassRequest,
+    PassResult,
+    StepResult,
+)
+from pissa_serve.clients.sdk.download import download_files
+from pissa_serve.clients.sdk.exchange import ask, given, segment, send
+from pissa_serve.clients.sdk.flows import Connected, Flow, Transport, operation
+from pissa_serve.clients.sdk.future import Future, submit
+from pissa_serve.clients.sdk.init_job import InitJob
+from pissa_serve.clients.sdk.sampler import Sampler
+
+EXPORT_SECONDS = 86_400
+"""How long the server keeps an export whose download was abandoned."""
+
+Stored = CheckpointInfo | str | os.PathLike[str]
+"""A checkpoint, its id, or a location on the server."""
+
+
+def origin_fields(job: InitJob[Any] | str | None, checkpoint: Stored | None, peft: Stored | None) -> dict[str, Any]:
+    named = given(job=job, checkpoint=checkpoint, peft=peft)
+    return {name: value.id if isinstance(value, InitJob | CheckpointInfo) else value for name, value in named.items()}
+
+
+class Adapter(Connected[Transport]):
+    """Requests run in the order of the calls. One that gives a Future returns as soon as the server has recorded it."""
+
+    def __init__(self, transport: Transport, adapter_id: str) -> None:
+        super().__init__(transport)
+        self.id = adapter_id
+        self._path = f"/v1/adapters/{segment(adapter_id)}"
+        self._turn = asyncio.Lock()
+
+    def __repr__(self) -> str:
+        return f"Adapter({self.id!r})"
+
+    @operation
+    def info(self) -> Flow[AdapterInfo]:
+        return ask(self._transport, AdapterInfo, "GET", self._path, patient=True)
+
+    @operation
+    def forward(
+        self, data: Iterable[Datum], loss: Loss | LossName = "cross_entropy", *, reference: bool = False
+    ) -> Flow[Future[Transport, PassResult]]:
+        """The loss and log-probabilities. With `reference` the adapter is off, which leaves the original model."""
+        request = validated(ForwardRequest, {"data": data, "loss": loss, "reference": reference})
+        return self._submit("POST", "/forward", request, PassResult)
+
+    @operation
+    def forward_backward(
+        self, data: Iterable[Datum], loss: Loss | LossName = "cross_entropy"
+    ) -> Flow[Future[Transport, PassResult]]:
+        """As `forward`, and the loss's gradient is added to the pending one."""
+        return self._submit(
+            "POST", "/forward-backward", validated(PassRequest, {"data": data, "loss": loss}), PassResult
+        )
+
+    @operation
+    def optim_step(self, /, learning_rate: float, **settings: float) -> Flow[Future[Transport, StepResult]]:
+        """Apply the pending gradient with AdamW. `settings` are the other fields of AdamSettings."""
+        request = validated(AdamSettings, {"learning_rate": learning_rate, **settings})
+        return self._submit("POST", "/optim-step", request, StepResult)
+
+    @operation
+    def save(self, /, name: str | None = None, **settings: Any) -> Flow[Future[Transport, CheckpointInfo]]:
+        """Write a checkpoint to the server's store. `settings` are the other fields of SaveRequest."""
+        return self._save(name=name, **settings)
+
+    @operation
+    def load(
+        self,
+        checkpoint: Stored | None = None,
+        *,
+        job: InitJob[Any] | str | None = None,
+        peft: Stored | None = None,
+        optimizer: bool | None = None,
+    ) -> Flow[Future[Transport, AdapterInfo]]:
+        """Replace the adapter's state with stored weights of the same shape."""
+        request = validated(LoadRequest, {**origin_fields(job, checkpoint, peft), "optimizer": optimizer})
+        return self._submit("POST", "/load", request, AdapterInfo)
+
+    @operation
+    def export(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        merged: bool = False,
+        dtype: DType | None = None,
+        expert_format: ExpertFormat | None = None,
+    ) -> Flow[Path]:
+        """Write a PEFT LoRA for the original model, or a whole merged model, to a folder on this machine."""
+        form = "merged" if merged else "peft"
+        future = yield from self._save(
+            format=form, dtype=dtype, expert_format=expert_format, ttl_seconds=EXPORT_SECONDS
+        )
+        saved = yield from future.outcome()
+        route = f"/v1/checkpoints/{saved.id}"
+        written = yield from download_files(self._transport, f"{route}/files", saved.files, Path(folder).expanduser())
+        with suppress(NotFoundError):
+            yield from send(self._transport, "DELETE", route, patient=True)
+        return written
+
+    @operation
+    def sampler(self) -> Flow[Sampler[Transport]]:
+        """Freeze the adapter as the requests so far leave it, to sample from while training goes on."""
+        saved = yield from (yield from self._save(format="sampler")).outcome()
+        return Sampler(self._transport, saved.model, saved.id, temporary=True)
+
+    @operation
+    def delete(self) -> Flow[AdapterInfo]:
+        """Delete it after the requests so far. Its checkpoints stay."""
+        return (yield from (yield from self._submit("DELETE", "", None, AdapterInfo)).outcome())
+
+    def _save(self, **settings: Any) -> Flow[Future[Transport, CheckpointInfo]]:
+        return self._submit("POST", "/save", validated(SaveRequest, given(**settings)), CheckpointInfo)
+
+    def _submit(
+        self, method: str, route: str, request: Schema | None, result: type[Item]
+    ) -> Flow[Future[Transport, Item]]:
+        """Coroutines that run at once, as under `gather`, are sent in the order in which they started."""
+        yield self._turn
+        try:
+            return (yield from submit(self._transport, method, self._path + route, request, result))
+        finally:
+            if self._turn.locked():
+                self._turn.release()

@@ -1,0 +1,106 @@
+"""How the API finds, starts and calls the pools' coordinators. Any of them may be missing at any moment."""
+
+import asyncio
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+
+from pissa_serve.clients.errors import UnavailableError
+from pissa_serve.clients.schemas.pools import PoolState, Tier
+from pissa_serve.service.pools.coordinator import Coordinator
+from pissa_serve.service.records.tables import PoolRow
+from pissa_serve.service.settings import Settings
+
+NAMESPACE = "pissa"
+ANSWER_SECONDS = 5.0
+ABSENT_SECONDS = 0.25
+SILENT_SECONDS = 120
+"""A coordinator that answers nothing for so long is replaced."""
+
+_RemoteCoordinator: Any = ray.remote(Coordinator)
+
+
+class Coordinators:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._actors: dict[str, Any] = {}
+        self._heard: dict[str, float] = {}
+
+    def supervise(self, pools: Iterable[PoolRow]) -> None:
+        """Give every pool that should run a coordinator. One that should not stops by itself."""
+        for pool in pools:
+            if not pool.wanted or self._ask(pool.id, "state"):
+                self._heard.pop(pool.id, None)
+                continue
+            options = {"name": pool.id, "namespace": NAMESPACE, "lifetime": "detached", "get_if_exists": True}
+            actor = _RemoteCoordinator.options(**options, num_cpus=0, max_concurrency=2**16).remote(
+                self._settings, pool
+            )
+            self._actors[pool.id] = actor
+            if time.monotonic() - self._heard.setdefault(pool.id, time.monotonic()) > SILENT_SECONDS:
+                ray.kill(actor)
+                del self._heard[pool.id]
+
+    def announce(self, pool_id: str, request_id: str) -> None:
+        if actor := self._actors.get(pool_id):
+            actor.announce.remote(request_id)
+
+    def release(self, pool_id: str, adapter_id: str) -> None:
+        if actor := self._actors.get(pool_id):
+            actor.release.remote(adapter_id)
+
+    async def wait(self, pool_id: str, request_id: str, seconds: float) -> bool:
+        """True as soon as the request has ended. False after so long, or earlier if the coordinator is away."""
+        if actor := self._actors.get(pool_id):
+            with suppress(RayError, TimeoutError):
+                return bool(await asyncio.wait_for(actor.wait.remote(request_id, seconds), seconds + 1))
+        await asyncio.sleep(min(seconds, ABSENT_SECONDS))
+        return False
+
+    def state(self, pool: PoolRow) -> PoolState:
+        if not pool.wanted:
+            return PoolState(status="stopped")
+        return self._ask(pool.id, "state") or PoolState(status="starting")
+
+    def tiers(self, pool_id: str, adapter_ids: list[str]) -> dict[str, Tier]:
+        return self._ask(pool_id, "tiers", adapter_ids) or {}
+
+    def _ask(self, pool_id: str, method: str, *args: object) -> Any:
+        if actor := self._actors.get(pool_id):
+            with suppress(RayError):
+                return ray.get(getattr(actor, method).remote(*args), timeout=ANSWER_SECONDS)
+        return None
+
+
+def find_coordinator(pool: PoolRow) -> Any:
+    with suppress(ValueError):
+        return ray.get_actor(pool.id, NAMESPACE)
+    return None
+
+
+def await_start(pool: PoolRow) -> None:
+    """Return once the pool has its ranks, or raise why it did not get them."""
+    while True:
+        with suppress(RayError):
+            state = ray.get(actor.state.remote()) if (actor := find_coordinator(pool)) else None
+            if state and state.status == "failed":
+                raise UnavailableError(f"The pool for {pool.name} did not start: {state.error.message}")
+            if state and state.status != "starting":
+                return
+        time.sleep(0.1)
+
+
+def drain(pools: Iterable[PoolRow], seconds: float) -> None:
+    """End the coordinators, after giving them so long to finish their pass and take snapshots."""
+    running = {pool: actor for pool in pools if (actor := find_coordinator(pool))}
+    deadline = time.monotonic() + seconds
+    for actor in running.values():
+        actor.stop.remote()
+    while any(map(find_coordinator, running)) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    for actor in running.values():
+        ray.kill(actor)

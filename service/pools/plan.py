@@ -1,0 +1,60 @@
+"""Checks a pool's settings against its model. No torch, no Ray."""
+
+from dataclasses import dataclass
+
+from pissa_serve.actors.artifacts.source import ModelSource, resolve_source
+from pissa_serve.actors.models.architecture import Architecture
+from pissa_serve.actors.models.families import FAMILIES, read_architecture
+from pissa_serve.actors.models.layouts import resolve_layout
+from pissa_serve.actors.models.projection import HEAD
+from pissa_serve.actors.training.orders import TrainerSettings
+from pissa_serve.clients.errors import ModelError
+from pissa_serve.clients.schemas.layout import Layout
+from pissa_serve.clients.schemas.pools import BaseFacts, PoolRequest
+
+DEFAULT_SEQUENCE_TOKENS = 2**15
+
+
+@dataclass(frozen=True)
+class PoolPlan:
+    alias: str
+    settings: PoolRequest
+    """With nothing left open."""
+    facts: BaseFacts
+    source: ModelSource
+    architecture: Architecture
+
+
+def plan_pool(request: PoolRequest) -> PoolPlan:
+    """Unless told otherwise a pool takes the fewest ranks that its layout allows, leaving the rest to init jobs."""
+    source = resolve_source(request.model, request.revision)
+    if (architecture := read_architecture(source.config, source.shapes)) is None:
+        raise ModelError(
+            f"{request.model} ({source.model_type}) can be initialized but not trained. "
+            f"Pools run these families: {', '.join(FAMILIES)}."
+        )
+    layout = resolve_layout(request, architecture, 1)
+    context = source.config.get("max_position_embeddings")
+    longest = context if isinstance(context, int) and 0 < context < DEFAULT_SEQUENCE_TOKENS else DEFAULT_SEQUENCE_TOKENS
+    filled = {
+        "model": source.name,
+        "revision": source.revision,
+        "name": request.name or source.name,
+        "dtype": request.dtype or source.dtype,
+        "max_sequence_tokens": request.max_sequence_tokens or longest,
+    }
+    facts = BaseFacts(
+        layout=layout,
+        model_type=source.model_type,
+        vocab_size=architecture.vocab_size,
+        targets=tuple(dict.fromkeys(p.target for p in architecture.projections if p.name != HEAD)),
+    )
+    return PoolPlan(request.model, request.model_copy(update=filled | dict(layout)), facts, source, architecture)
+
+
+def trainer_settings(settings: PoolRequest, spill: str = "") -> TrainerSettings:
+    """From settings with nothing left open."""
+    layout = Layout(**settings.model_dump(include=set(Layout.model_fields)))
+    return TrainerSettings(
+        layout, spill=spill, **settings.model_dump(include=set(TrainerSettings.__dataclass_fields__))
+    )

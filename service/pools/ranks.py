@@ -1,0 +1,54 @@
+"""A pool's ranks, as its coordinator calls them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pissa_serve.actors.artifacts.store import open_store
+from pissa_serve.actors.rank_group import RankGroup
+from pissa_serve.clients.errors import PissaError
+from pissa_serve.clients.schemas.manifest import SourceRecord
+from pissa_serve.service.pools.lanes import Ticket
+from pissa_serve.service.pools.plan import PoolPlan, trainer_settings
+
+SLOW_DEADLINES = 12
+"""Starting, decomposing and exporting may take so many times a pass's deadline."""
+
+
+class RanksLost(Exception):
+    """The group is gone. This is no PissaError, so that nothing mistakes it for one request's failure."""
+
+    def __init__(self, cause: PissaError) -> None:
+        super().__init__(str(cause))
+        self.cause = cause
+
+
+class Ranks:
+    def __init__(self, plan: PoolPlan, spill: str, cancelled: Callable[[], bool]) -> None:
+        self.settings = trainer_settings(plan.settings, spill)
+        self._deadline = plan.settings.deadline_seconds
+        self.suspects: Sequence[Ticket] = ()
+        """The requests to blame if the ranks are lost now."""
+        open_store(spill).clear()
+        self._group = RankGroup(
+            self.settings.layout.ranks,
+            "pissa_serve.actors.training.trainer:Trainer",
+            plan.source,
+            plan.architecture,
+            self.settings,
+            cancelled=cancelled,
+            timeout=max(3600, SLOW_DEADLINES * self._deadline),
+            lasting=True,
+        )
+        self.base: SourceRecord = self.call("base")
+
+    def call(self, method: str, *args: Any, slow: bool = False) -> Any:
+        """A Trainer method's result. A PissaError is a refusal, after which the ranks are still in step."""
+        try:
+            return self._group.call(method, *args, timeout=self._deadline * (SLOW_DEADLINES if slow else 1))[0]
+        except PissaError as error:
+            if self._group.closed:
+                raise RanksLost(error) from error
+            raise
+
+    def close(self) -> None:
+        self._group.close()

@@ -1,0 +1,66 @@
+"""Decides whose work goes into the next pass. Plain Python: no tensors, no clock, no Ray."""
+
+import heapq
+from collections import defaultdict, deque
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+LEAST_CHARGE = 64
+"""A pass over the base costs about as much as this many tokens, however few it carries."""
+
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class Candidate(Generic[Item]):
+    item: Item
+    tenant: str
+    kind: str
+    """Only work of one kind shares a pass."""
+    tokens: int
+    alone: bool = False
+
+
+class Scheduler:
+    """The tenant that has been served the fewest tokens leads each pass, and others fill what room it leaves.
+
+    Idle time earns no credit, and a lead is forgiven beyond two full passes. So a tenant with work waiting is passed
+    over for a bounded time, whatever it or the others did before.
+    """
+
+    def __init__(self, pass_tokens: int) -> None:
+        self.pass_tokens = pass_tokens
+        self._leads: dict[str, int] = {}
+        """Tokens served beyond those of the waiting tenant that has had the fewest."""
+
+    def lead(self, tenant: str) -> int:
+        return self._leads.get(tenant, 0)
+
+    def choose(self, candidates: Iterable[Candidate[Item]]) -> list[Candidate[Item]]:
+        """The next pass. Each tenant's candidates are considered in the order given; the first may exceed the room."""
+        queues: dict[str, deque[Candidate[Item]]] = defaultdict(deque)
+        for candidate in candidates:
+            queues[candidate.tenant].append(candidate)
+        least = min(map(self.lead, queues), default=0)
+        self._leads = {tenant: lead - least for tenant, lead in self._leads.items() if lead > least}
+        turns = [(self.lead(tenant), order, tenant) for order, tenant in enumerate(queues)]
+        heapq.heapify(turns)
+        chosen: list[Candidate[Item]] = []
+        room = self.pass_tokens
+        while turns and room > 0 and not (chosen and chosen[0].alone):
+            lead, order, tenant = heapq.heappop(turns)
+            candidate = queues[tenant].popleft()
+            if not chosen or (candidate.kind == chosen[0].kind and candidate.tokens <= room and not candidate.alone):
+                chosen.append(candidate)
+                room, lead = room - candidate.tokens, lead + candidate.tokens
+            if queues[tenant]:
+                heapq.heappush(turns, (lead, order, tenant))
+        return chosen
+
+    def charge(self, leader: str, tokens: Mapping[str, int], passes: int = 1) -> None:
+        """Count what each tenant was served. The leader pays for whatever of the least charge is left."""
+        unpaid = max(0, passes * LEAST_CHARGE - sum(tokens.values()))
+        for tenant in {leader, *tokens}:
+            cost = tokens.get(tenant, 0) + unpaid * (tenant == leader)
+            self._leads[tenant] = min(self.lead(tenant) + cost, max(cost, 2 * self.pass_tokens))

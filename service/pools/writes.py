@@ -1,0 +1,66 @@
+"""Work that goes on beside training. Whatever follows it runs on the coordinator's own thread."""
+
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from pissa_serve.actors.artifacts.checkpoint_index import CheckpointIndex
+from pissa_serve.actors.artifacts.store import open_store
+from pissa_serve.clients.errors import PissaError
+from pissa_serve.service.pools.ranks import Ranks
+
+MAX_WRITES = 8
+"""Each holds a copy of its adapter in host memory."""
+
+
+class Writes:
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._writing: deque[tuple[str, Callable[[CheckpointIndex | PissaError], None]]] = deque()
+        self._jobs: dict[Future[Any], Callable[[Future[Any]], None]] = {}
+        self._cleaner = ThreadPoolExecutor(2)
+
+    @property
+    def full(self) -> bool:
+        return len(self._writing) >= MAX_WRITES
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._writing or self._jobs)
+
+    def begin(
+        self, adapter: str, location: str, optimizer: bool, then: Callable[[CheckpointIndex | PissaError], None]
+    ) -> None:
+        """Copy the adapter as it is now. It is free to change when this returns."""
+        try:
+            self._ranks.call("begin_save", adapter, location, optimizer)
+        except PissaError as error:
+            then(error)
+        else:
+            self._writing.append((location, then))
+
+    def after(self, job: Future[Any], then: Callable[[Future[Any]], None]) -> None:
+        self._jobs[job] = then
+
+    def clear(self, location: str, then: Callable[[], None] = lambda: None) -> None:
+        """A failure costs only space."""
+        self.after(self._cleaner.submit(lambda: open_store(location).clear()), lambda _: then())
+
+    def poll(self) -> None:
+        while self._writing:
+            location, then = self._writing[0]
+            try:
+                written = self._ranks.call("finish_save", location, False)
+            except PissaError as error:
+                written = error
+            if written is None:
+                break
+            self._writing.popleft()
+            then(written)
+        for job in [job for job in self._jobs if job.done()]:
+            self._jobs.pop(job)(job)
+
+    def close(self) -> None:
+        """Waits, since the next ranks may write where a cleaner is at work."""
+        self._cleaner.shutdown(cancel_futures=True)

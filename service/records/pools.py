@@ -1,0 +1,76 @@
+"""Which pools there are, and which of them should be running."""
+
+from collections.abc import Sequence
+
+from sqlalchemy import select, update
+from sqlalchemy.orm import Session
+
+from pissa_serve.clients.errors import ConflictError, InvalidRequestError, NotFoundError
+from pissa_serve.service.pools.plan import PoolPlan
+from pissa_serve.service.principal import ADMIN, Principal
+from pissa_serve.service.records.database import Database, find
+from pissa_serve.service.records.tables import PoolRow, new_id
+
+
+class PoolRecords:
+    """A pool's record outlives its ranks: its adapters are there again when a pool of that name starts."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def all(self) -> Sequence[PoolRow]:
+        with self._database.transaction() as session:
+            return session.scalars(select(PoolRow).order_by(PoolRow.number)).all()
+
+    def get(self, pool_id: str) -> PoolRow:
+        with self._database.transaction() as session:
+            return find(session, PoolRow, Principal(ADMIN), pool_id, "pool")
+
+    def serving(self, model: str) -> PoolRow:
+        """The running pool that a tenant means."""
+        running = [row for row in self.all() if row.wanted]
+        names = [(row.name, row) for row in running]
+        names += [(other, row) for row in running for other in (row.alias, row.settings["model"])]
+        for name, row in names:
+            if name.rstrip("/") == model.rstrip("/"):
+                return row
+        served = f"Pools run for: {', '.join(row.name for row in running)}." if running else "No pool is running."
+        raise NotFoundError(f"No pool serves {model[:200]!r}. {served} The operator starts one with --model.")
+
+    def start(self, plan: PoolPlan) -> PoolRow:
+        with self._database.locked("pools") as session:
+            row = _named(session, plan)
+            if row.wanted and row.settings != plan.settings.model_dump(mode="json"):
+                raise ConflictError(f"A pool named {row.name} is running with other settings. Stop it first.")
+            if not row.wanted:
+                _want(session, row, plan, configured=False)
+            return row
+
+    def stop(self, pool_id: str) -> PoolRow:
+        with self._database.locked("pools") as session:
+            row = find(session, PoolRow, Principal(ADMIN), pool_id, "pool")
+            row.wanted = False
+            return row
+
+    def configure(self, plans: Sequence[PoolPlan]) -> None:
+        """Make these the pools that the server's settings ask for. Those started through the route stay."""
+        names = [plan.settings.name for plan in plans]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise InvalidRequestError(f"Two pools are named {twice[0]}. Give one of them another `name`.")
+        with self._database.locked("pools") as session:
+            session.execute(update(PoolRow).where(PoolRow.configured, PoolRow.name.not_in(names)).values(wanted=False))
+            for plan in plans:
+                _want(session, _named(session, plan), plan, configured=True)
+
+
+def _named(session: Session, plan: PoolPlan) -> PoolRow:
+    row = session.scalar(select(PoolRow).where(PoolRow.name == plan.settings.name))
+    return row or PoolRow(id=new_id("pool"), tenant=ADMIN, name=plan.settings.name, wanted=False, generation=0)
+
+
+def _want(session: Session, row: PoolRow, plan: PoolPlan, configured: bool) -> None:
+    settings = plan.settings.model_dump(mode="json")
+    row.generation += not row.wanted or row.settings != settings
+    row.alias, row.settings, row.facts = plan.alias, settings, plan.facts.model_dump(mode="json")
+    row.wanted, row.configured = True, configured
+    session.add(row)

@@ -1,0 +1,48 @@
+"""What a tenant holds, against its limits. Call these under the tenant's lock, before adding to it."""
+
+from sqlalchemy import func, select
+from sqlalchemy.orm import Session
+
+from pissa_serve.clients.errors import QuotaError, TooLargeError, TooManyRequestsError
+from pissa_serve.service.records.tables import AdapterRow, CheckpointRow, JobRow, RequestRow
+from pissa_serve.service.settings import Settings
+
+
+def stored_bytes(session: Session, tenant: str) -> int:
+    """Checkpoints, exports, adapters' snapshots and init jobs' artifacts."""
+    sums = (
+        select(func.sum(CheckpointRow.size)).where(CheckpointRow.tenant == tenant, CheckpointRow.kept()),
+        select(func.sum(AdapterRow.size)).where(AdapterRow.tenant == tenant, AdapterRow.status != "deleted"),
+        select(func.sum(JobRow.size)).where(JobRow.tenant == tenant),
+    )
+    return sum(int(session.scalar(query) or 0) for query in sums)
+
+
+def check_storage(session: Session, settings: Settings, tenant: str, adding: int = 0) -> None:
+    if (stored := stored_bytes(session, tenant)) + max(adding, 1) > settings.max_stored_bytes:
+        more = f", and this would add {adding:,}" if adding else ""
+        raise QuotaError(
+            f"{tenant} stores {stored:,} of its {settings.max_stored_bytes:,} bytes{more}. "
+            "Delete checkpoints, adapters or jobs."
+        )
+
+
+def check_adapters(session: Session, settings: Settings, tenant: str) -> None:
+    held = session.scalar(select(func.count()).where(AdapterRow.tenant == tenant, AdapterRow.status != "deleted"))
+    if (held or 0) >= settings.max_adapters:
+        raise QuotaError(f"{tenant} has {held:,} adapters, the most that is allowed. Delete one.")
+
+
+def check_size(settings: Settings, tokens: int) -> None:
+    if tokens > settings.max_queued_tokens:
+        raise TooLargeError(f"The request has {tokens:,} tokens. A tenant may queue {settings.max_queued_tokens:,}.")
+
+
+def check_queue(session: Session, settings: Settings, tenant: str, tokens: int) -> None:
+    query = select(func.count(), func.sum(RequestRow.tokens))
+    count, queued = session.execute(query.where(RequestRow.status == "queued", RequestRow.tenant == tenant)).one()
+    if count >= settings.max_queued_requests or (queued or 0) + tokens > settings.max_queued_tokens:
+        raise TooManyRequestsError(
+            f"{tenant} has queued {count:,} requests with {queued or 0:,} tokens. "
+            f"The limits are {settings.max_queued_requests:,} and {settings.max_queued_tokens:,}."
+        )

@@ -1,0 +1,32 @@
+"""Records as clients see them."""
+
+from typing import Any
+
+from pissa_serve.clients.schemas.adapters import AdapterInfo
+from pissa_serve.clients.schemas.base import Answer
+from pissa_serve.clients.schemas.checkpoints import CheckpointInfo
+from pissa_serve.clients.schemas.futures import Receipt
+from pissa_serve.clients.schemas.pools import PoolInfo, PoolState, Tier
+from pissa_serve.service.records.tables import AdapterRow, CheckpointRow, Owned, PoolRow, RequestRow
+
+
+def adapter_info(row: AdapterRow, model: str, tier: Tier | None = None) -> AdapterInfo:
+    return AdapterInfo(
+        **_columns(row, AdapterInfo), model=model, metadata=row.labels, next_seq=row.last_seq + 1, tier=tier
+    )
+
+
+def checkpoint_info(row: CheckpointRow, model: str) -> CheckpointInfo:
+    return CheckpointInfo(**_columns(row, CheckpointInfo), model=model, metadata=row.labels)
+
+
+def pool_info(row: PoolRow, state: PoolState) -> PoolInfo:
+    return PoolInfo(**_columns(row, PoolInfo), **row.facts, **dict(state))
+
+
+def receipt(row: RequestRow) -> Receipt:
+    return Receipt(**_columns(row, Receipt))
+
+
+def _columns(row: Owned, answer: type[Answer]) -> dict[str, Any]:
+    return {name: getattr(row, name) for name in answer.model_fields if name in row.__table__.columns}
