@@ -2,6 +2,10 @@
 
 from alembic import context
 
-context.configure(connection=context.config.attributes["connection"], render_as_batch=True)
+from pissa_serve.service.records.tinker_tables import SessionRow  # with it, the metadata has every table
+
+context.configure(
+    connection=context.config.attributes["connection"], target_metadata=SessionRow.metadata, render_as_batch=True
+)
 with context.begin_transaction():
     context.run_migrations()

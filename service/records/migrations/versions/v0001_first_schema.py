@@ -128,3 +128,31 @@ def upgrade() -> None:
         sa.Index("ix_requests_queue", "status", "tenant", "tokens"),
         sa.Index("ix_requests_finished", "finished"),
     )
+    op.create_table(
+        "tinker_sessions",
+        *_owned("tinker_sessions"),
+        sa.Column("labels", sa.JSON, nullable=False),
+        sa.Column("display_name", sa.Text),
+        sa.Column("heard", sa.DateTime(timezone=True), nullable=False),
+        sa.Column("live", sa.Boolean, nullable=False),
+        sa.Column("finished", sa.Boolean, nullable=False),
+        sa.Index("ix_tinker_sessions_heard", "heard"),
+        sa.Index("ix_tinker_sessions_live", "live"),
+    )
+    op.create_table(
+        "tinker_samplers",
+        *_owned("tinker_samplers"),
+        sa.Column("session", sa.String(64), nullable=False),
+        sa.Column("model", sa.Text, nullable=False),
+        sa.Column("checkpoint", sa.String(64)),
+        sa.Column("path", sa.Text),
+        sa.Index("ix_tinker_samplers_session", "session"),
+    )
+    op.create_table(
+        "tinker_links",
+        *_owned("tinker_links"),
+        sa.Column("checkpoint", sa.String(64), nullable=False),
+        sa.Column("path", sa.Text, nullable=False),
+        sa.Column("expires", sa.DateTime(timezone=True), nullable=False),
+        sa.Index("ix_tinker_links_expires", "expires"),
+    )
