@@ -49,21 +49,21 @@ class Access:
         place = open_store(location).location
         if self.principal.is_admin:
             return place
-        roots = [_real(root) for root in self._own(allowed)]
-        place = _real(place)
+        roots = [real(root) for root in self._own(allowed)]
+        place = real(place)
         # The server follows links, so each that a folder holds must lead to an allowed place too.
         if not (self._permits(place, roots) and all(self._permits(target, roots) for target in _link_targets(place))):
             raise self._refusal(verb, location)
         return place
 
     def _permits(self, place: str, roots: list[str]) -> bool:
-        if _within(place, _real(self.home)):
+        if within(place, real(self.home)):
             return True
         # However wide the operator's lists are, they never open the server's own data or other tenants'.
-        private = (_real(self.settings.store_location), str(self.settings.data_dir))
-        if any(_within(place, other) or _within(other, place) for other in private):
+        private = (real(self.settings.store_location), str(self.settings.data_dir))
+        if any(within(place, other) or within(other, place) for other in private):
             return False
-        return any(_within(place, root) for root in roots)
+        return any(within(place, root) for root in roots)
 
     def _own(self, entries: Iterable[str]) -> list[str]:
         return [entry.replace("{tenant}", self.principal.tenant) for entry in entries]
@@ -72,11 +72,16 @@ class Access:
         return ForbiddenError(f"{self.principal.tenant} may not {verb} {location}. The server's operator can allow it.")
 
 
-def _real(place: str) -> str:
+def in_store(settings: Settings, place: str) -> bool:
+    """Whether it is in the server's own store, where bytes count towards a quota and the server may remove them."""
+    return within(real(place), real(settings.store_location))
+
+
+def real(place: str) -> str:
     return place if place.startswith("s3://") else os.path.realpath(place)
 
 
-def _within(place: str, root: str) -> bool:
+def within(place: str, root: str) -> bool:
     return f"{place}/".startswith(f"{root.rstrip('/')}/")
 
 

@@ -24,6 +24,7 @@ def api_application(settings: Settings) -> Any:
 
     @serve.deployment(
         name="api",
+        num_replicas=settings.api_replicas,
         max_ongoing_requests=1024,
         ray_actor_options={"num_cpus": 0},
         health_check_period_s=1,

@@ -11,10 +11,17 @@ _SECRET_SHAPE = re.compile(
     r"|(?:(?<=Signature=)|(?<=Credential=)|(?<=Security-Token=))[^&\s]+"  # a signed URL
 )
 MIN_SECRET_LENGTH = 8  # shorter values are switches and sizes, and would blank out ordinary words
+_remembered: set[str] = set()
+
+
+def remember(secret: str) -> None:
+    """Make this process redact a secret that is not in its environment."""
+    _remembered.add(secret)
 
 
 def redact(text: str) -> str:
-    for name, value in os.environ.items():
-        if len(value) >= MIN_SECRET_LENGTH and _SECRET_NAME.search(name):
-            text = text.replace(value, "***")
+    secrets = _remembered | {value for name, value in os.environ.items() if _SECRET_NAME.search(name)}
+    for secret in sorted(secrets, key=len, reverse=True):  # one may be a part of another
+        if len(secret) >= MIN_SECRET_LENGTH:
+            text = text.replace(secret, "***")
     return _SECRET_SHAPE.sub("***", text)

@@ -17,6 +17,7 @@ from pissa_serve.service import data_folder
 from pissa_serve.service.embedded_ray import embedded_ray, external_address
 from pissa_serve.service.pools.plan import plan_pool
 from pissa_serve.service.records.database import Database
+from pissa_serve.service.records.jobs import JobRecords
 from pissa_serve.service.records.pools import PoolRecords
 from pissa_serve.service.settings import Settings
 
@@ -32,6 +33,7 @@ def run_server(settings: Settings) -> None:
         for plan in () if external_address() else plans:
             check_local_fit(plan.facts.layout.ranks)
         database = Database(settings)
+        stack.enter_context(database.claim())
         database.migrate()
         (pools := PoolRecords(database)).configure(plans)
         for name in [name for name in os.environ if name.upper().startswith("PISSA_")]:
@@ -40,9 +42,11 @@ def run_server(settings: Settings) -> None:
         print("Starting...", flush=True)
         stack.enter_context(embedded_ray(jobs=True))
         from pissa_serve.service.deployment import deployed
+        from pissa_serve.service.jobs import dispatcher
         from pissa_serve.service.pools.coordinators import await_start, drain
 
         stack.callback(lambda: drain(pools.all(), settings.drain_seconds))
+        stack.callback(dispatcher.drain, JobRecords(settings, database))
         stack.enter_context(deployed(settings))
         for pool in [row for row in pools.all() if row.wanted and row.configured]:
             await_start(pool)

@@ -39,6 +39,7 @@ class Settings(BaseSettings):
     api_key: SecretStr | None = None
     store: Place | None = None
     database_url: SecretStr | None = None
+    api_replicas: int = Field(1, ge=1, le=64)
 
     allow_hub: Annotated[tuple[Location, ...], NoDecode, BeforeValidator(_as_list)] = ()
     allow_read: Places = ()
@@ -46,6 +47,7 @@ class Settings(BaseSettings):
 
     max_body_bytes: int = Field(16 * 2**20, ge=1024)
     max_unfinished_jobs: int = Field(1000, ge=1)
+    max_running_jobs: int = Field(4, ge=1)
     max_job_attempts: int = Field(3, ge=1)
     max_adapters: int = Field(1000, ge=1)
     max_stored_bytes: int = Field(2**40, ge=1)

@@ -12,10 +12,12 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     PYTORCH_NVML_BASED_CUDA_CHECK="1",  # asking for a GPU must not start CUDA in the ranks' fork server
     HF_HUB_DISABLE_PROGRESS_BARS="1",
+    TINKER_BASE_URL="http://127.0.0.1:0",  # the SDK's default is the hosted service; fixtures put the test server here
+    TINKER_TELEMETRY="0",
 )
 os.environ.pop("RAY_ADDRESS", None)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
 
-pytest_plugins = ["tests.s3", "tests.ray_cluster", "tests.pissa_server"]
+pytest_plugins = ["tests.s3", "tests.ray_cluster", "tests.postgres", "tests.pissa_server"]

@@ -6,7 +6,7 @@ import socket
 import subprocess
 import sys
 import uuid
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -15,6 +15,9 @@ import pytest
 
 from pissa_serve.clients import Client
 from pissa_serve.service.ray_reaper import MARK
+from pissa_serve.service.records.database import Database
+from pissa_serve.service.settings import Settings
+from tests.postgres import api_replicas, database_url
 from tests.ray_cluster import eventually
 from tests.tiny_models import tiny_chat_model, tiny_model
 
@@ -84,12 +87,17 @@ class Command:
 
 
 class Server(Command):
-    """`pissa serve` with its data in `folder`, and any further arguments and variables. Use it in a `with`."""
+    """`pissa serve` with its data in `folder`, and any further arguments and variables. Use it in a `with`.
+
+    Its database is the folder's own, of the kind that pytest's `--database` names.
+    """
 
     def __init__(self, folder, *arguments, port=None, **variables):
         self.folder, self.data_dir, self.port = folder, folder / "data", port or free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         own = ("serve", "--port", self.port, "--data-dir", self.data_dir)
+        if url := database_url(folder):
+            variables = {"PISSA_DATABASE_URL": url, "PISSA_API_REPLICAS": api_replicas()} | variables
         super().__init__(folder / "server.log", *own, *arguments, **variables)
         self._key = variables.get("PISSA_API_KEY")
 
@@ -103,6 +111,16 @@ class Server(Command):
         self.key = self._key or (self.data_dir / "admin.key").read_text().strip()
         self.admin = Client(self.url, self.key)
         return self
+
+    @contextmanager
+    def records(self):
+        """An SQLAlchemy session on its database, whether or not it runs. It commits on leaving."""
+        database = Database(Settings(data_dir=self.data_dir, database_url=database_url(self.folder)))
+        try:
+            with database.transaction() as session:
+                yield session
+        finally:
+            database.engine.dispose()
 
     def new_key(self, tenant=None):
         return self.admin.create_key(tenant or f"tenant-{uuid.uuid4().hex[:8]}")

@@ -45,7 +45,9 @@ def write_model_file(
         dtype = TORCH_DTYPES[spec.dtype]
         for chunk, first_row, updates in _chunks(weights, origin, projections, factors):
             digest.update(tensor_bytes(chunk))
-            if not is_finite(chunk):
+            if not spec.shape:  # masks and open bounds are kept as scalars, and may well be infinite
+                chunk = chunk.to(dtype)
+            elif not is_finite(chunk):
                 raise not_finite(origin)
             if updates or chunk.dtype != dtype:
                 chunk = cast_checked(_updated(chunk.float(), first_row, updates, scale), dtype, name)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from pissa_serve.actors.artifacts.documents import parse_object
-from pissa_serve.actors.artifacts.peft_layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from pissa_serve.actors.artifacts.peft_layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, mixtral_path
 from pissa_serve.actors.artifacts.source import MAX_CONFIG_BYTES
 from pissa_serve.actors.artifacts.store import ObjectStore
 from pissa_serve.actors.artifacts.tensor_files import FLOAT_CODES, TensorEntry, read_header
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 
 BASE_RECORD = "base_model.json"
 _PREFIX = "base_model.model."
-_MIXTRAL_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 # Options that change what the saved factors mean, or add weights that a tenant cannot have.
 _UNSUPPORTED = (
     "use_dora",
@@ -155,10 +154,7 @@ def _find(
         fits = (a.shape, b.shape) == ((a.shape[0], p.in_features), (outputs, a.shape[0])) and a.shape[0] % experts == 0
         return a.shape[0] // experts if fits else 0
 
-    paths = [p.name]
-    if p.expert is not None:
-        paths.append(f"model.layers.{p.layer}.block_sparse_moe.experts.{p.expert}.{_MIXTRAL_NAMES[p.target]}")
-    for path in paths:
+    for path in (p.name,) if p.expert is None else (p.name, mixtral_path(p)):
         if rank := rank_at(path, p.out_features):
             return _Found(path, rank, config.scale(path))
     if p.expert is None:

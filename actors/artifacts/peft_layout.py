@@ -8,6 +8,7 @@ from typing import Any
 
 from pissa_serve.actors.artifacts.source import ModelSource
 from pissa_serve.actors.artifacts.tensor_files import FLOAT_CODES, TensorSpec
+from pissa_serve.actors.models.architecture import MIXTRAL_NAMES
 from pissa_serve.actors.models.projection import Projection, select_projections
 from pissa_serve.clients.errors import InvalidRequestError
 from pissa_serve.clients.schemas.base import DType
@@ -22,7 +23,6 @@ ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _RELEASED_PER_EXPERT = ("mixtral", "qwen2_moe", "qwen3_moe")
 # Their experts are [in, out] without the `is_transposed` mark that PEFT goes by.
 _SILENTLY_TRANSPOSED = ("llama4", "llama4_text")
-_MIXTRAL_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 
 Grid = tuple[tuple[Projection, ...], ...]
 """[expert][part]: the projections that make one fused parameter, such as every expert's gate and up."""
@@ -177,9 +177,14 @@ def _expert_grids(projections: Sequence[Projection]) -> dict[str, dict[str, Grid
 def _expert_path(source: ModelSource, projection: Projection) -> str:
     """An expert's module in the family's released checkpoints, which is what PEFT and vLLM look for."""
     if source.model_type == "mixtral":
-        block = f"model.layers.{projection.layer}.block_sparse_moe"
-        return f"{block}.experts.{projection.expert}.{_MIXTRAL_NAMES[projection.target]}"
+        return mixtral_path(projection)
     return projection.stored.tensor.removesuffix(".weight") if projection.stored.index is None else projection.name
+
+
+def mixtral_path(projection: Projection) -> str:
+    """What Mixtral's releases call an expert's projection."""
+    block = f"model.layers.{projection.layer}.block_sparse_moe"
+    return f"{block}.experts.{projection.expert}.{MIXTRAL_NAMES[projection.target]}"
 
 
 def _alpha(scale: float, rank: int) -> float:

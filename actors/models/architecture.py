@@ -15,7 +15,8 @@ FINAL_NORM = "model.norm.weight"
 # The spellings that checkpoints use, from the original releases to transformers 5.
 _BLOCKS = ("mlp", "block_sparse_moe")
 _ROUTERS = ("gate.weight", "router.weight", "router.layer.weight")
-_SEPARATE_EXPERTS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
+MIXTRAL_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
+_SEPARATE_EXPERTS = (tuple(MIXTRAL_NAMES), tuple(MIXTRAL_NAMES.values()))
 _FUSED_EXPERTS = (("experts.gate_up_proj", "experts.down_proj"), ("input_linear.weight", "output_linear.weight"))
 
 

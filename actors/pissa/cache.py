@@ -62,7 +62,7 @@ class PissaCache:
             if groups.place.rank in task.team:
                 team = groups.tp if task.projections[0].expert is None else groups.etp
                 decomposer = Decomposer(self._weights, request, team if team.size() > 1 else None, groups.device)
-                for projection, factors in zip(task.projections, decomposer._stream(task, []), strict=True):
+                for projection, (factors, _) in zip(task.projections, decomposer.stream(task), strict=True):
                     a, b = self._shards[projection.name].cut(*factors)
                     # B is kept transposed in memory, as tenants keep it.
                     self._factors[projection.name, request.rank] = a.clone().contiguous(), b.T.clone().contiguous().T

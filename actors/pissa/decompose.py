@@ -41,16 +41,30 @@ class Decomposer:
                 self._solve(batch)
             return None
         records: list[MatrixRecord] = []
-        solved = self._stream(task, records)
+        solved = self.stream(task)
 
         def factors(projection: Projection, kind: Kind) -> Factors:
             if kind == "weight":
-                return next(solved)
+                pair, record = next(solved)
+                records.append(record)
+                return pair
             a, b = factor_specs(projection, self.settings, kind).values()
             return torch.zeros(a.shape), torch.zeros(b.shape)
 
         shard = write_shard(store, task.shard, task.projections, self.settings, STEP_ZERO_KINDS, factors)
         return Receipt(file=FileRecord(size=shard.size, sha256=shard.sha256), matrices=tuple(records))
+
+    def stream(self, task: Task) -> Iterator[tuple[Factors, MatrixRecord]]:
+        """Collective. Every member gets the whole factors of `task.projections`, solved a batch at a time."""
+        dtype = getattr(torch, self.settings.adapter_dtype)
+        for batch in task.batches:
+            triplets, left, right = self._solve(batch)
+            report_progress(len(batch.projections))
+            for index, p in enumerate(batch.projections):
+                a, b = (left[index].T, right[index].T) if _is_wide(p) else (right[index], left[index])
+                # Rounded now, so that the checkpoint, the adapter and the residual all use the same numbers.
+                a, b = (cast_checked(factor, dtype, f"{p.name}'s adapter") for factor in (a, b))
+                yield (a, b), _record(p, triplets, index)
 
     @property
     def _member(self) -> int:
@@ -59,17 +73,6 @@ class Decomposer:
     @property
     def _members(self) -> int:
         return 1 if self.group is None else self.group.size()
-
-    def _stream(self, task: Task, records: list[MatrixRecord]) -> Iterator[Factors]:
-        dtype = getattr(torch, self.settings.adapter_dtype)
-        for batch in task.batches:
-            triplets, left, right = self._solve(batch)
-            report_progress(len(batch.projections))
-            for index, p in enumerate(batch.projections):
-                records.append(_record(p, triplets, index))
-                a, b = (left[index].T, right[index].T) if _is_wide(p) else (right[index], left[index])
-                # Rounded now, so that the checkpoint, the adapter and the residual all use the same numbers.
-                yield cast_checked(a, dtype, f"{p.name}'s adapter"), cast_checked(b, dtype, f"{p.name}'s adapter")
 
     def _solve(self, batch: Batch) -> tuple[Triplets, Tensor, Tensor]:
         """Whole factors of the matrices with their long side first: left [batch, m, r] and right [batch, r, n]."""

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from pissa_serve.clients.cli import init, jobs, keys
+from pissa_serve.clients.cli import adapters, checkpoints, init, jobs, keys, pools
 from pissa_serve.clients.errors import PissaError
 
 COMMANDS_GROUP = "pissa_serve.commands"
@@ -33,6 +33,9 @@ def build_app() -> typer.Typer:
     for entry in entry_points(group=COMMANDS_GROUP):
         app.command(entry.name)(entry.load())
     app.add_typer(jobs.app, name="jobs")
+    app.add_typer(pools.app, name="pools")
+    app.add_typer(adapters.app, name="adapters")
+    app.add_typer(checkpoints.app, name="checkpoints")
     app.add_typer(keys.app, name="keys")
     return app
 

@@ -1,5 +1,6 @@
 """What the commands print. Results go to standard output and progress to standard error."""
 
+import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from rich import progress as bars
 from rich.console import Console
 from rich.filesize import decimal
 
+from pissa_serve.clients.schemas.base import Answer
 from pissa_serve.clients.schemas.init import InitEstimate, Progress
 from pissa_serve.clients.schemas.jobs import JobInfo
 from pissa_serve.clients.schemas.manifest import Manifest
@@ -43,6 +45,13 @@ def show_table(rows: Iterable[Sequence[object]]) -> None:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def show_list(items: Sequence[Answer], header: Sequence[str], rows: Iterable[Sequence[object]], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps([item.model_dump(mode="json") for item in items], indent=2))
+    else:
+        show_table([header, *rows])
 
 
 def _cell(value: object) -> str:

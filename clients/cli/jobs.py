@@ -19,7 +19,7 @@ JobArgument = Annotated[str, typer.Argument(metavar="JOB", help="The job's id.")
 def list_jobs(
     status: Annotated[str | None, typer.Option(help="queued, running, succeeded, failed or cancelled.")] = None,
     limit: Annotated[int, typer.Option(help="How many to show.")] = 50,
-    after: Annotated[str | None, typer.Option(metavar="JOB", help="Start after this job.")] = None,
+    after: Annotated[str | None, typer.Option(help="Continue a listing, as its last line says.")] = None,
     server: ServerOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -79,6 +79,13 @@ def cancel(job_id: JobArgument, server: ServerOption = None) -> None:
     with connect(server) as client:
         job = client.init_job(job_id).cancel()
     print(f"Job {job.id}: {'stopping' if job.status == 'running' else job.status}.")
+
+
+@app.command()
+def delete(job_id: JobArgument, server: ServerOption = None) -> None:
+    """Delete a finished job, and its files if they are in the server's store and no other job shares them."""
+    with connect(server) as client:
+        print(f"Job {client.init_job(job_id).delete().id}: deleted.")
 
 
 @app.command()

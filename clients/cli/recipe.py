@@ -10,7 +10,7 @@ from pissa_serve.clients.schemas.problems import validated
 from pissa_serve.clients.toml_file import read_settings
 
 MAX_LAYERS = 4096
-_CHOICES = ("dtype", "adapter_dtype", "expert_format")
+_CHOICES = ("dtype", "adapter_dtype", "expert_format", "init")
 
 
 def build_request(recipe: Path | None, flags: dict[str, Any]) -> InitRequest:
@@ -19,12 +19,17 @@ def build_request(recipe: Path | None, flags: dict[str, Any]) -> InitRequest:
     fields |= {name: value for name, value in flags.items() if value is not None}
     if "model" not in fields:
         raise InvalidRequestError("Name a MODEL: before the options, or as `model` in the recipe.")
+    return validated(InitRequest, as_fields(fields))
+
+
+def as_fields(typed: dict[str, Any]) -> dict[str, Any]:
+    """Lists, ranges and choices as people type them, as the schemas take them."""
+    fields = dict(typed)
     if "targets" in fields:
         fields["targets"] = _words(fields["targets"])
     if "layers" in fields:
         fields["layers"] = parse_layers(fields["layers"])
-    fields |= {name: fields[name].lower() for name in _CHOICES if isinstance(fields.get(name), str)}
-    return validated(InitRequest, fields)
+    return fields | {name: fields[name].lower() for name in _CHOICES if isinstance(fields.get(name), str)}
 
 
 def parse_layers(value: Any) -> list[int]:

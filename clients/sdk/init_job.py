@@ -73,6 +73,11 @@ class InitJob(Connected[Transport]):
         return ask(self._transport, JobInfo, "POST", f"{self._path}/cancel")
 
     @operation
+    def delete(self) -> Flow[JobInfo]:
+        """Forget a finished job. Its files go too, if they are in the server's store and no other job shares them."""
+        return ask(self._transport, JobInfo, "DELETE", self._path)
+
+    @operation
     def manifest(self) -> Flow[Manifest]:
         """The manifest of a job that has succeeded."""
         return ask(self._transport, Manifest, "GET", f"{self._path}/manifest")

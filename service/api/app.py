@@ -24,6 +24,9 @@ from pissa_serve.service.records.database import Database
 from pissa_serve.service.records.jobs import JobRecords
 from pissa_serve.service.records.keys import Keys
 from pissa_serve.service.settings import Settings
+from pissa_serve.service.tinker.routes import tinker_router
+from pissa_serve.service.tinker.routes.downloads import LINKS
+from pissa_serve.service.tinker.sessions import tend_sessions
 from pissa_serve.service.training.adapters import Adapters
 from pissa_serve.service.training.checkpoints import Checkpoints
 from pissa_serve.service.training.futures import Futures
@@ -39,7 +42,7 @@ def build_app(settings: Settings) -> FastAPI:
     if settings.api_key is None:
         raise InvalidRequestError("The API needs an administrator's key: set PISSA_API_KEY.")
     database = Database(settings)
-    records, planner, ray_jobs = JobRecords(database), Planner(), RayJobs()
+    records, planner, ray_jobs = JobRecords(settings, database), Planner(), RayJobs()
     coordinators = Coordinators(settings)
     intake = Intake(settings, database, coordinators)
     services = Services(
@@ -57,9 +60,10 @@ def build_app(settings: Settings) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         with (
-            Dispatcher(records, ray_jobs, settings.max_job_attempts).running(),
+            Dispatcher(records, ray_jobs).running(),
             repeating("supervisor", 0.5, lambda: coordinators.supervise(services.pools.records.all())),
             repeating("janitor", min(10, settings.result_seconds), lambda: sweep(settings, database)),
+            repeating("session keeper", 5, lambda: tend_sessions(services)),
         ):
             yield
 
@@ -73,7 +77,9 @@ def build_app(settings: Settings) -> FastAPI:
     )
     app.state.services = services
     answer_failures_as_json(app)
-    app.add_middleware(Gate, keys=services.keys, public=PUBLIC_PATHS, max_body_bytes=settings.max_body_bytes)
+    app.add_middleware(
+        Gate, keys=services.keys, public=PUBLIC_PATHS, links=LINKS, max_body_bytes=settings.max_body_bytes
+    )
 
     v1 = APIRouter(
         prefix="/v1",
@@ -83,5 +89,6 @@ def build_app(settings: Settings) -> FastAPI:
     for routes in (init_jobs, pools, adapters, futures, samples, checkpoints, keys):
         v1.include_router(routes.router)
     app.include_router(v1)
+    app.include_router(tinker_router())
     app.include_router(health.router)
     return app

@@ -5,7 +5,7 @@ import traceback
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from sqlalchemy.exc import OperationalError
+from sqlalchemy import exc
 from starlette.exceptions import HTTPException
 
 from pissa_serve.clients.errors import InvalidRequestError, NotFoundError, PissaError, QuotaError, UnavailableError
@@ -13,6 +13,8 @@ from pissa_serve.clients.schemas.problems import ErrorAnswer, Problem, describe_
 from pissa_serve.service.redaction import redact
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+_NOT_JSON = "The body must be a JSON object, sent with Content-Type: application/json."
+_TOO_DEEP = "The body is nested far deeper than any request."
 
 logger = logging.getLogger("ray.serve")
 
@@ -22,7 +24,7 @@ def failure_response(failure: Exception) -> Response:
     status, headers = error.status, _HEADERS.get(error.status, {})
     if isinstance(error, QuotaError):
         headers = {"Retry-After": "300"}  # too long for the SDK, which therefore raises at once
-    if isinstance(failure, HTTPException):
+    if isinstance(failure, HTTPException) and not _unparsed(failure):
         status, headers = failure.status_code, dict(failure.headers or {})
     body = ErrorAnswer(error=Problem(code=error.code, message=redact(Problem.of(error).message)))
     return Response(body.model_dump_json(), status, headers, "application/json")
@@ -41,6 +43,8 @@ def answer_failures_as_json(app: FastAPI) -> None:
 def _as_error(failure: Exception) -> PissaError:
     if isinstance(failure, RequestValidationError):
         return _invalid(failure)
+    if _unparsed(failure):
+        return InvalidRequestError(_TOO_DEEP if isinstance(failure.__cause__, RecursionError) else _NOT_JSON)
     if isinstance(failure, HTTPException):
         return (
             NotFoundError("There is no such route.")
@@ -50,13 +54,18 @@ def _as_error(failure: Exception) -> PissaError:
     if isinstance(failure, PissaError):
         return failure
     logger.error("A request failed:\n%s", redact("".join(traceback.format_exception(failure))))
-    if isinstance(failure, OperationalError):
+    if isinstance(failure, exc.OperationalError | exc.TimeoutError):
         return UnavailableError("The server cannot reach its database.")
     return PissaError("The server failed unexpectedly. Its log says why.")
+
+
+def _unparsed(failure: Exception) -> bool:
+    """FastAPI answers 400 when the JSON parser gives up for another reason than syntax."""
+    return isinstance(failure, HTTPException) and isinstance(failure.__cause__, ValueError | RecursionError)
 
 
 def _invalid(failure: RequestValidationError) -> InvalidRequestError:
     problems = failure.errors()
     if any(problem["type"] == "json_invalid" or tuple(problem["loc"]) == ("body",) for problem in problems):
-        return InvalidRequestError("The body must be a JSON object, sent with Content-Type: application/json.")
+        return InvalidRequestError(_NOT_JSON)
     return InvalidRequestError(describe_failures({**problem, "loc": problem["loc"][1:]} for problem in problems))

@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -13,10 +14,13 @@ from pissa_serve.service.records.keys import Keys
 
 
 class Gate:
-    """Finds the principal, then reads the body up to its limit, and answers any failure as JSON."""
+    """Finds the principal, then reads the body up to its limit, and answers any failure as JSON.
 
-    def __init__(self, app: ASGIApp, keys: Keys, public: Collection[str], max_body_bytes: int) -> None:
-        self._app, self._keys, self._public, self._limit = app, keys, public, max_body_bytes
+    Below the prefix `links`, a secret in the path stands in for the key, and the route checks it.
+    """
+
+    def __init__(self, app: ASGIApp, keys: Keys, public: Collection[str], links: str, max_body_bytes: int) -> None:
+        self._app, self._keys, self._public, self._links, self._limit = app, keys, public, links, max_body_bytes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -31,7 +35,7 @@ class Gate:
 
         try:
             request = Request(scope, receive)
-            if scope["path"] not in self._public:
+            if scope["path"] not in self._public and not scope["path"].startswith(self._links):
                 request.state.principal = await run_in_threadpool(self._keys.authenticate, _key_in(request.headers))
             await self._app(scope, _replay(await self._body(request), receive), watched)
         except ClientDisconnect:
@@ -42,6 +46,8 @@ class Gate:
             await failure_response(failure)(scope, receive, send)
 
     async def _body(self, request: Request) -> bytes:
+        if request.scope["path"].startswith("/v1/") and not _plain(request.headers):
+            raise HTTPException(415, "Send the body without a Content-Encoding.", {"Accept-Encoding": "identity"})
         refusal = TooLargeError(f"The body is larger than the limit of {self._limit:,} bytes.")
         if int(request.headers.get("content-length", 0)) > self._limit:
             raise refusal
@@ -54,10 +60,16 @@ class Gate:
 
 
 def _key_in(headers: Headers) -> str:
+    if key := headers.get("x-api-key", "").strip():  # the Tinker SDK's way
+        return key
     scheme, _, key = headers.get("authorization", "").partition(" ")
     if scheme.lower() != "bearer" or not key.strip():
-        raise AuthenticationError("Send an API key, as `Authorization: Bearer KEY`.")
+        raise AuthenticationError("Send an API key, as `Authorization: Bearer KEY` or `X-API-Key: KEY`.")
     return key.strip()
+
+
+def _plain(headers: Headers) -> bool:
+    return all(value.strip().lower() in ("", "identity") for value in headers.getlist("content-encoding"))
 
 
 def _replay(body: bytes, receive: Receive) -> Receive:

@@ -50,6 +50,12 @@ def get_init_job(job_id: str, caller: Caller, server: Server) -> JobInfo:
     return server.init_jobs.get(caller, job_id)
 
 
+@router.delete("/{job_id}")
+def delete_init_job(job_id: str, caller: Caller, server: Server) -> JobInfo:
+    """Forget a finished job. Its files go too, if they are in the server's store and no other job points at them."""
+    return server.init_jobs.delete(caller, job_id)
+
+
 @router.get("/{job_id}/logs", response_class=PlainTextResponse)
 def get_init_job_logs(job_id: str, caller: Caller, server: Server) -> str:
     return server.init_jobs.log(caller, job_id)

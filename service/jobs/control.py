@@ -1,11 +1,12 @@
 """What a principal can do with init jobs."""
 
 from pissa_serve.actors.artifacts.store import ObjectStore, open_store
-from pissa_serve.clients.errors import ConflictError, NotFoundError, TooManyRequestsError
+from pissa_serve.clients.errors import ConflictError, NotFoundError
 from pissa_serve.clients.schemas.init import InitEstimate, InitRequest
 from pissa_serve.clients.schemas.jobs import UNFINISHED, JobInfo, JobPage, JobStatus
 from pissa_serve.clients.schemas.manifest import MANIFEST_NAME
-from pissa_serve.service.access import Access
+from pissa_serve.service.access import Access, in_store, real
+from pissa_serve.service.jobs.cleaner import Cleaner
 from pissa_serve.service.jobs.planner import Planner
 from pissa_serve.service.jobs.ray_jobs import RayJobs
 from pissa_serve.service.principal import Principal
@@ -19,7 +20,10 @@ class InitJobs:
         self._settings, self._records, self._planner, self._ray_jobs = settings, records, planner, ray_jobs
 
     def estimate(self, principal: Principal, request: InitRequest) -> InitEstimate:
-        return self._planner.estimate(self._located(principal, request))
+        request = self._located(principal, request, new_id("job"))
+        estimate = self._planner.estimate(request)
+        self._records.check_room(principal.tenant, *self._footprint(request, estimate))
+        return estimate
 
     def submit(self, principal: Principal, request: InitRequest, idempotency_key: str | None) -> JobInfo:
         job = self._records.with_key(principal.tenant, idempotency_key) or self._add(
@@ -42,10 +46,13 @@ class InitJobs:
     def cancel(self, principal: Principal, job_id: str) -> JobInfo:
         while (job := self._records.get(principal, job_id)).status in UNFINISHED:
             if job.status == "queued":
-                self._records.finish(job, "cancelled")
+                self._records.abandon(job, "cancelled")
             elif self._records.change(job, cancel_requested=True):
                 break
         return job_info(job)
+
+    def delete(self, principal: Principal, job_id: str) -> JobInfo:
+        return job_info(Cleaner(self._records).delete(principal, job_id))
 
     def artifact_with(self, principal: Principal, job_id: str, path: str) -> ObjectStore:
         """The job's artifact, if it has a file at this path that the principal may read."""
@@ -59,24 +66,29 @@ class InitJobs:
         return store
 
     def _add(self, principal: Principal, submitted: InitRequest, idempotency_key: str | None) -> JobRow:
-        if self._records.count_unfinished(principal.tenant) >= (limit := self._settings.max_unfinished_jobs):
-            raise TooManyRequestsError(f"{principal.tenant} has {limit} unfinished jobs, the most that is allowed.")
+        self._records.check_count(principal.tenant)  # before the slow part; adding checks again
         job_id = new_id("job")
-        request = self._located(principal, submitted)
-        if request.output is None:
-            home = Access(self._settings, principal).home
-            request = request.model_copy(update={"output": f"{home}/init-jobs/{job_id}"})
+        request = self._located(principal, submitted, job_id)
+        estimate = self._planner.estimate(request)
+        place, size = self._footprint(request, estimate)
         row = JobRow(
             id=job_id,
             tenant=principal.tenant,
             idempotency_key=idempotency_key,
             submitted=submitted.model_dump(mode="json", exclude_unset=True),
             request=request.model_dump(mode="json", exclude_unset=True),
-            ranks=self._planner.estimate(request).layout.ranks,
+            place=place,
+            ranks=estimate.layout.ranks,
+            size=size,
         )
         return self._records.add(row)
 
-    def _located(self, principal: Principal, request: InitRequest) -> InitRequest:
+    def _located(self, principal: Principal, request: InitRequest, job_id: str) -> InitRequest:
         access = Access(self._settings, principal)
-        output = request.output and access.writable(request.output)
+        output = access.writable(request.output) if request.output else f"{access.home}/init-jobs/{job_id}"
         return request.model_copy(update={"model": access.model(request.model), "output": output})
+
+    def _footprint(self, request: InitRequest, estimate: InitEstimate) -> tuple[str, int]:
+        """Where the job writes, and how many of those bytes count towards the quota."""
+        place = real(request.output or "")
+        return place, estimate.bytes_to_write if in_store(self._settings, place) else 0

@@ -1,64 +1,58 @@
-"""Starts queued jobs in order, and records what becomes of the running ones.
+"""Starts queued jobs, and records what becomes of the running ones.
 
-It keeps nothing in memory: each pass compares the records with Ray, so a restart at any point loses nothing.
+It keeps nothing in memory: each pass compares the records with Ray. So a restart at any point loses nothing, and every
+API replica can run one.
 """
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
 
 from pissa_serve.actors.rank_group import available_ranks
-from pissa_serve.clients.errors import PissaError, RankError, UnavailableError
+from pissa_serve.clients.errors import JobCancelledError, PissaError, RankError, StorageError, UnavailableError
 from pissa_serve.clients.schemas.problems import Problem
+from pissa_serve.service.access import in_store
 from pissa_serve.service.background import logged, repeating
+from pissa_serve.service.jobs.cleaner import Cleaner
 from pissa_serve.service.jobs.mailbox import Mailbox, Outcome
 from pissa_serve.service.jobs.ray_jobs import RayJobs, attempt_id
+from pissa_serve.service.jobs.turns import start_next
 from pissa_serve.service.records.jobs import JobRecords
 from pissa_serve.service.records.tables import JobRow, now
 from pissa_serve.service.redaction import redact
 
 PASS_SECONDS = 0.25
+SWEEP_SECONDS = 1.0
 SUBMIT_SECONDS = 300
-"""How long Ray may keep refusing a job before it is failed."""
-
-
-def may_start(job: JobRow, running: Sequence[JobRow], capacity: int) -> bool:
-    """A job that is larger than the cluster's capacity runs alone, and two never write to one place at once."""
-    if any(other.request["output"] == job.request["output"] for other in running):
-        return False
-    return not running or job.ranks + sum(other.ranks for other in running) <= capacity
+"""How long Ray may keep refusing a job before the attempt is failed."""
+MAX_PAUSE_SECONDS = 60
+PASSING = (RankError, StorageError, UnavailableError)
+"""What another attempt may not meet. Their kinds, such as RankMemoryError, are not meant."""
 
 
 class Dispatcher:
-    def __init__(self, records: JobRecords, ray_jobs: RayJobs, max_attempts: int) -> None:
-        self._records, self._ray_jobs, self._max_attempts = records, ray_jobs, max_attempts
+    def __init__(self, records: JobRecords, ray_jobs: RayJobs) -> None:
+        self._records, self._ray_jobs, self._settings = records, ray_jobs, records.settings
 
-    def running(self) -> AbstractContextManager[None]:
-        return repeating("dispatcher", PASS_SECONDS, self._pass)
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """The cleaner has a thread of its own, so that a stalled store holds up no job."""
+        with (
+            repeating("dispatcher", PASS_SECONDS, self._pass),
+            repeating("jobs' cleaner", SWEEP_SECONDS, Cleaner(self._records).sweep),
+        ):
+            yield
 
     def _pass(self) -> None:
-        for job in self._records.oldest("running"):
+        for job in self._records.running():
             with logged("dispatcher"):
                 self._follow(job)
-        self._start_next()
-
-    def _start_next(self) -> None:
-        """Only the oldest may start, so that small jobs cannot starve a large one."""
-        for job in self._records.oldest("queued", limit=1):
-            if job.cancel_requested:
-                self._records.finish(job, "cancelled")
-            elif may_start(job, self._records.oldest("running"), available_ranks()):
-                self._records.change(
-                    job,
-                    status="running",
-                    attempts=job.attempts + 1,
-                    cluster=self._ray_jobs.cluster,
-                    progress={"stage": "planning"},
-                    started=now(),
-                )
+        start_next(self._records, self._ray_jobs.cluster, available_ranks)
 
     def _follow(self, job: JobRow) -> None:
         if job.cluster != self._ray_jobs.cluster:
-            self._take_up(job)
+            self._lose(job, RankError("The server stopped without warning."))
             return
         mailbox = Mailbox(attempt_id(job))
         state = self._ray_jobs.state(job)  # before the outcome, which a driver writes before it ends
@@ -73,34 +67,65 @@ class Dispatcher:
             self._records.change(job, progress=progress.model_dump())
 
     def _submit(self, job: JobRow) -> None:
-        if job.cancel_requested:
-            self._records.finish(job, "cancelled")
-        elif job.started and (now() - job.started).total_seconds() > SUBMIT_SECONDS:
-            self._fail(job, UnavailableError("Ray did not accept the job. The server's log says why."))
+        """A cancelled job too, to be stopped on the next pass: another replica may be submitting it just now."""
+        if job.started and (now() - job.started).total_seconds() > SUBMIT_SECONDS:
+            self._lose(job, UnavailableError("Ray did not accept the job. The server's log says why."))
         else:
             self._ray_jobs.submit(job)
-
-    def _take_up(self, job: JobRow) -> None:
-        """The job's Ray is gone."""
-        note = f"The server stopped during attempt {job.attempts}.\n"
-        if job.cancel_requested:
-            self._records.finish(job, "cancelled", add_log=note)
-        elif job.attempts < self._max_attempts:
-            self._records.change(job, status="queued", progress=None, add_log=note)
-        else:
-            self._fail(job, RankError(f"The server stopped during each of the job's {job.attempts} attempts."), note)
 
     def _conclude(self, job: JobRow, outcome: Outcome | None) -> None:
         log = self._ray_jobs.log(job)
         if outcome and outcome.files is not None:  # a cancel that comes after the manifest is too late
-            self._records.finish(job, "succeeded", files=outcome.files, add_log=log)
-        elif job.cancel_requested:
-            self._records.finish(job, "cancelled", add_log=log)
+            _succeed(self._records, job, outcome.files, log)
         elif outcome and outcome.error:
-            self._fail(job, outcome.error.as_error(), log)
+            self._lose(job, outcome.error.as_error(), log)
         else:
-            self._fail(job, RankError("The job's driver died: it crashed, was killed or ran out of memory."), log)
+            self._lose(job, RankError("The job's driver died: it crashed, was killed or ran out of memory."), log)
 
-    def _fail(self, job: JobRow, error: PissaError, log: str = "") -> None:
-        problem = Problem(code=error.code, message=redact(str(error)))
-        self._records.finish(job, "failed", error=problem.model_dump(), add_log=log)
+    def _lose(self, job: JobRow, error: PissaError, log: str = "") -> None:
+        """The attempt has ended without an artifact."""
+        failures, message = job.failures + 1, redact(str(error))
+        if job.cancel_requested:
+            self._records.abandon(job, "cancelled", add_log=log)
+        elif isinstance(error, JobCancelledError):  # SIGTERM, as when a node or the whole service is shut down
+            self._records.change(job, status="queued", progress=None, add_log=log + _interrupted(job))
+        elif type(error) in PASSING and failures < self._settings.max_job_attempts:
+            log += f"Attempt {job.attempts} failed, and another will follow: {message}\n"
+            due = now() + timedelta(seconds=min(2**job.failures, MAX_PAUSE_SECONDS))
+            self._records.change(job, status="queued", progress=None, failures=failures, due=due, add_log=log)
+        else:
+            message += f" The job has failed in {failures} attempts." * (failures > 1)
+            problem = Problem(code=error.code, message=message).model_dump()
+            self._records.abandon(job, "failed", failures=failures, error=problem, add_log=log)
+
+
+def drain(records: JobRecords) -> None:
+    """Once no dispatcher runs: queue the running jobs again at no cost to them, and let their drivers tidy up."""
+    # The records come first, since Ray may have been sent the same signal.
+    jobs = [job for job in records.running() if records.change(job, status="queued", progress=None)]
+    if not jobs:
+        return
+    with logged("next start"):
+        ray_jobs, deadline = RayJobs(), time.monotonic() + records.settings.drain_seconds
+        for job in jobs:
+            if ray_jobs.state(job) == "alive":
+                ray_jobs.stop(job)
+        for job in jobs:
+            while ray_jobs.state(job) == "alive" and time.monotonic() < deadline:
+                time.sleep(0.1)
+            job.status, mailbox, log = "queued", Mailbox(attempt_id(job)), ray_jobs.log(job)
+            if (outcome := mailbox.outcome.get()) and outcome.files is not None:
+                _succeed(records, job, outcome.files, log)
+            elif job.cancel_requested:
+                records.abandon(job, "cancelled", add_log=log)
+            else:
+                records.change(job, add_log=log + _interrupted(job))
+            mailbox.clear()
+
+
+def _succeed(records: JobRecords, job: JobRow, files: dict[str, int], log: str) -> None:
+    records.succeed(job, files, sum(files.values()) if in_store(records.settings, job.place) else 0, log)
+
+
+def _interrupted(job: JobRow) -> str:
+    return f"Attempt {job.attempts} was interrupted by a shutdown, and does not count.\n"

@@ -26,11 +26,15 @@ class RayJobs:
         self._client = JobSubmissionClient(context.gcs_address)
 
     def submit(self, job: JobRow) -> None:
-        """Ray refuses an id twice, so an attempt runs at most once."""
+        """Ray refuses an id twice, so an attempt runs at most once, however many replicas submit it."""
         Mailbox(attempt_id(job)).request.put(InitRequest.model_validate(job.request))
         # -P keeps the working folder, which may hold anything, off the import path.
         command = ["exec", sys.executable, "-P", "-m", "pissa_serve.service.jobs.driver", attempt_id(job)]
-        self._client.submit_job(entrypoint=shlex.join(command), submission_id=attempt_id(job))
+        try:
+            self._client.submit_job(entrypoint=shlex.join(command), submission_id=attempt_id(job))
+        except RuntimeError:
+            if self.state(job) == "unknown":
+                raise
 
     def state(self, job: JobRow) -> Literal["unknown", "alive", "ended"]:
         try:
@@ -50,4 +54,4 @@ class RayJobs:
         except RuntimeError:
             return ""
         after_preamble = text.partition(f"driver {attempt_id(job)}\n")[2]
-        return redact(after_preamble)[-MAX_LOG_CHARACTERS:].replace("\0", "")
+        return redact(after_preamble)[-MAX_LOG_CHARACTERS:]

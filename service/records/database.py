@@ -4,39 +4,33 @@ import re
 import threading
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import URL, BigInteger, Select, create_engine, event, func, literal, select
+from sqlalchemy import URL, BigInteger, Engine, Select, create_engine, event, func, literal, make_url, select
 from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 from sqlalchemy.orm import Session, sessionmaker
 
-from pissa_serve.clients.errors import InvalidRequestError, NotFoundError, UnavailableError
+from pissa_serve.clients.errors import ConflictError, InvalidRequestError, NotFoundError, UnavailableError
 from pissa_serve.service.principal import Principal
 from pissa_serve.service.records.tables import Record, visible
-from pissa_serve.service.redaction import redact
+from pissa_serve.service.redaction import redact, remember
 from pissa_serve.service.settings import Settings
+
+CONNECTIONS = 16
+"""The most that one process opens."""
+CONNECT_SECONDS = 10
+_SERVER_LOCK = 2**32  # above those that names give
+_DRIVERS = {"postgres": "postgresql+psycopg", "postgresql": "postgresql+psycopg"}
 
 
 class Database:
     def __init__(self, settings: Settings) -> None:
-        default = URL.create("sqlite", database=str(settings.data_dir / "pissa.db"))
-        url = settings.database_url.get_secret_value() if settings.database_url else default
-        try:
-            self.engine = create_engine(url, pool_pre_ping=True, hide_parameters=True)
-        except ImportError as error:
-            raise InvalidRequestError(f"database_url needs the package {error.name}: install it.") from None
-        except (SQLAlchemyError, ValueError):
-            raise InvalidRequestError(
-                "database_url is not a URL such as postgresql+psycopg://USER@HOST/NAME."
-            ) from None
-        if self.engine.dialect.name == "sqlite":
-            if self.engine.url.database in (None, "", ":memory:"):
-                raise InvalidRequestError("database_url must name a file: several processes share the records.")
-            event.listen(self.engine, "connect", _configure_sqlite)
+        self.engine = _engine(settings)
+        self._sqlite = self.engine.dialect.name == "sqlite"
         self._sessions = sessionmaker(self.engine, expire_on_commit=False)
-        self._writer = threading.Lock()
+        self._queues: dict[str, threading.Lock] = {}
 
     def transaction(self) -> AbstractContextManager[Session]:
         """Commits on leaving. Rows stay readable afterwards."""
@@ -45,15 +39,31 @@ class Database:
     @contextmanager
     def locked(self, name: str) -> Iterator[Session]:
         """A transaction that excludes all others under this name, in any process."""
-        if self.engine.dialect.name == "sqlite":
-            # SQLite has one lock for everything, and its waiters poll. Threads do better to queue here.
-            with self._writer, self.transaction() as session:
+        # Threads queue here. SQLite has one lock for everything, and its waiters poll; on PostgreSQL one tenant's
+        # waiters would take up all the connections.
+        queue = self._queues.setdefault("" if self._sqlite else name, threading.Lock())
+        with queue, self.transaction() as session:
+            if self._sqlite:
                 session.connection().exec_driver_sql("BEGIN IMMEDIATE")
-                yield session
-        else:
-            with self.transaction() as session:
-                session.execute(select(func.pg_advisory_xact_lock(zlib.crc32(name.encode()))))
-                yield session
+            else:
+                session.execute(select(func.pg_advisory_xact_lock(literal(zlib.crc32(name.encode()), BigInteger))))
+            yield session
+
+    @contextmanager
+    def claim(self) -> Iterator[None]:
+        """Keep other servers off a PostgreSQL database: each would take the other's running jobs for lost."""
+        with ExitStack() as stack:
+            if not self._sqlite:
+                with self._opening():
+                    connection = self.engine.connect().execution_options(isolation_level="AUTOCOMMIT")
+                    stack.callback(connection.invalidate)  # the lock ends with the connection, however that does
+                    connection.exec_driver_sql("SET tcp_keepalives_idle = 30; SET tcp_keepalives_interval = 5")
+                    if not connection.scalar(select(func.pg_try_advisory_lock(literal(_SERVER_LOCK, BigInteger)))):
+                        raise ConflictError(
+                            f"Another server is using the database {self.engine.url.database}. "
+                            "For more API processes, set api_replicas."
+                        )
+            yield
 
     def migrate(self) -> None:
         """Create the schema, or bring it up to date."""
@@ -62,19 +72,24 @@ class Database:
         options = config.Config()
         options.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
         try:
-            with self.engine.begin() as connection:
-                if self.engine.dialect.name == "sqlite":
+            with self._opening(), self.engine.begin() as connection:
+                if self._sqlite:
                     connection.exec_driver_sql("BEGIN IMMEDIATE")  # its driver would commit each CREATE by itself
                 options.attributes["connection"] = connection
                 command.upgrade(options, "head")
         except util.CommandError as error:
             raise UnavailableError(f"The database was written by a newer release of pissa-serve: {error}") from None
+        finally:
+            self.engine.dispose()
+
+    @contextmanager
+    def _opening(self) -> Iterator[None]:
+        try:
+            yield
         except DBAPIError as error:
             raise UnavailableError(
                 redact(f"Cannot open the database {self.engine.url.database}: {error.orig}")
             ) from None
-        finally:
-            self.engine.dispose()
 
 
 def find(session: Session, table: type[Record], principal: Principal, record_id: str, noun: str) -> Record:
@@ -96,6 +111,39 @@ def newest_first(
         query = query.where(table.number < literal(int(after), BigInteger))
     rows = session.scalars(query.order_by(table.number.desc()).limit(limit + 1)).all()
     return rows[:limit], str(rows[limit - 1].number) if len(rows) > limit else None
+
+
+def _engine(settings: Settings) -> Engine:
+    options = {"pool_size": CONNECTIONS, "max_overflow": 0, "pool_pre_ping": True, "hide_parameters": True}
+    try:
+        url = _url(settings)
+        if url.get_backend_name() == "postgresql":
+            patient = url.update_query_dict({"connect_timeout": str(CONNECT_SECONDS), **url.query})
+            return create_engine(patient, isolation_level="READ COMMITTED", **options)  # reads follow the lock
+        if url.get_backend_name() != "sqlite":
+            raise InvalidRequestError("database_url must name a PostgreSQL or an SQLite database.")
+        if url.database in (None, "", ":memory:"):
+            raise InvalidRequestError("database_url must name a file: several processes share the records.")
+        engine = create_engine(url, **options)
+    except ImportError:
+        raise InvalidRequestError(
+            "The driver for database_url is missing. For postgresql://, run: pip install 'pissa-serve[postgres]'"
+        ) from None
+    except (SQLAlchemyError, ValueError):
+        raise InvalidRequestError("database_url is not a URL such as postgresql://USER@HOST/NAME.") from None
+    event.listen(engine, "connect", _configure_sqlite)
+    return engine
+
+
+def _url(settings: Settings) -> URL:
+    if settings.database_url is None:
+        return URL.create("sqlite", database=str(settings.data_dir / "pissa.db"))
+    url = make_url(settings.database_url.get_secret_value().strip())
+    if "@" in (url.host or ""):  # the rest of the password would be looked up as a host, and shown in the error
+        raise InvalidRequestError("In database_url, write the @ in a password as %40.")
+    for password in (url.password or "", *url.normalized_query.get("password", ())):
+        remember(password)
+    return url.set(drivername=_DRIVERS.get(url.drivername.lower(), url.drivername.lower()))
 
 
 def _configure_sqlite(connection: Any, _: Any) -> None:

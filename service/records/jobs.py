@@ -1,14 +1,23 @@
 """Init jobs' records. Every change names the state it starts from, so that racing writers cannot undo each other."""
 
+from datetime import timedelta
 from typing import Any
 
 from sqlalchemy import func, select, update
-from sqlalchemy.exc import IntegrityError
+from sqlalchemy.orm import Session
 
+from pissa_serve.clients.errors import NotFoundError, TooManyRequestsError
 from pissa_serve.clients.schemas.jobs import UNFINISHED, JobInfo, JobPage, JobStatus
 from pissa_serve.service.principal import Principal
-from pissa_serve.service.records.database import Database, find
+from pissa_serve.service.records import quotas
+from pissa_serve.service.records.database import Database, find, newest_first
 from pissa_serve.service.records.tables import JobRow, now, visible
+from pissa_serve.service.settings import Settings
+
+PLACES_LOCK = "init jobs"
+"""Held to hand a destination to an attempt or to a cleaner."""
+SETTLE = timedelta(seconds=2)
+"""The ranks of a dead driver outlive it by a moment."""
 
 
 def job_info(row: JobRow) -> JobInfo:
@@ -16,63 +25,106 @@ def job_info(row: JobRow) -> JobInfo:
     return JobInfo.model_validate(row.request | own)
 
 
+def find_job(session: Session, principal: Principal, job_id: str) -> JobRow:
+    if (row := find(session, JobRow, principal, job_id, "job")).deleted:
+        raise NotFoundError(f"There is no job {job_id!r}.")
+    return row
+
+
+def charge(session: Session, row: JobRow, size: int) -> None:
+    """Count the bytes at the job's destination against this job, and so no longer against earlier ones."""
+    ended_there = JobRow.place == row.place, JobRow.tenant == row.tenant, JobRow.status.not_in(UNFINISHED)
+    session.execute(update(JobRow).where(*ended_there).values(size=0))
+    session.execute(update(JobRow).where(JobRow.id == row.id).values(size=size))
+
+
 class JobRecords:
-    def __init__(self, database: Database) -> None:
-        self._database = database
+    def __init__(self, settings: Settings, database: Database) -> None:
+        self.settings, self.database = settings, database
 
     def add(self, row: JobRow) -> JobRow:
-        """The new row, or the one that took its idempotency key in the meantime."""
-        try:
-            with self._database.transaction() as session:
-                session.add(row)
-                session.flush()
-                session.refresh(row)
-        except IntegrityError:
-            if first := self.with_key(row.tenant, row.idempotency_key):
+        """The new row, or the one that took its idempotency key in the meantime. Its `size` is reserved."""
+        with self.database.locked(row.tenant) as session:
+            if first := _with_key(session, row.tenant, row.idempotency_key):
                 return first
-            raise
+            self._check_count(session, row.tenant)
+            row.size = self._room_for(session, row.tenant, row.place, row.size)
+            session.add(row)
+            session.flush()
+            session.refresh(row)
         return row
 
+    def check_count(self, tenant: str) -> None:
+        with self.database.transaction() as session:
+            self._check_count(session, tenant)
+
+    def check_room(self, tenant: str, place: str, size: int) -> None:
+        with self.database.transaction() as session:
+            self._room_for(session, tenant, place, size)
+
     def with_key(self, tenant: str, key: str | None) -> JobRow | None:
-        if key is None:
-            return None
-        with self._database.transaction() as session:
-            return session.scalar(select(JobRow).where(JobRow.tenant == tenant, JobRow.idempotency_key == key))
+        with self.database.transaction() as session:
+            return _with_key(session, tenant, key)
 
     def get(self, principal: Principal, job_id: str, *, with_log: bool = False) -> JobRow:
-        with self._database.transaction() as session:
-            row = find(session, JobRow, principal, job_id, "job")
+        with self.database.transaction() as session:
+            row = find_job(session, principal, job_id)
             if with_log:
                 session.refresh(row, [column.key for column in JobRow.__table__.columns])
             return row
 
     def page(self, principal: Principal, status: JobStatus | None, limit: int, after: str | None) -> JobPage:
-        query = visible(JobRow, principal).order_by(JobRow.number.desc()).limit(limit + 1)
+        query = visible(JobRow, principal).where(~JobRow.deleted)
         if status:
             query = query.where(JobRow.status == status)
-        if after:
-            query = query.where(JobRow.number < self.get(principal, after).number)
-        with self._database.transaction() as session:
-            rows = session.scalars(query).all()
-        return JobPage(jobs=tuple(map(job_info, rows[:limit])), next=rows[limit - 1].id if len(rows) > limit else None)
+        with self.database.transaction() as session:
+            rows, following = newest_first(session, JobRow, query, limit, after)
+        return JobPage(jobs=tuple(map(job_info, rows)), next=following)
 
-    def count_unfinished(self, tenant: str) -> int:
-        with self._database.transaction() as session:
-            query = select(func.count()).where(JobRow.tenant == tenant, JobRow.status.in_(UNFINISHED))
-            return session.scalar(query) or 0
+    def running(self) -> list[JobRow]:
+        with self.database.transaction() as session:
+            return list(session.scalars(select(JobRow).where(JobRow.status == "running").order_by(JobRow.number)))
 
-    def oldest(self, status: JobStatus, limit: int | None = None) -> list[JobRow]:
-        with self._database.transaction() as session:
-            query = select(JobRow).where(JobRow.status == status).order_by(JobRow.number).limit(limit)
-            return list(session.scalars(query))
-
-    def change(self, row: JobRow, *, add_log: str = "", **values: Any) -> bool:
+    def change(self, row: JobRow, **values: Any) -> bool:
         """Set values, unless the job has moved on from the status and attempt that `row` shows."""
-        if add_log:
-            values["log"] = JobRow.log + add_log
-        unmoved = (JobRow.id == row.id, JobRow.status == row.status, JobRow.attempts == row.attempts)
-        with self._database.transaction() as session:
-            return session.connection().execute(update(JobRow).where(*unmoved).values(values)).rowcount == 1
+        with self.database.transaction() as session:
+            return change(session, row, **values)
 
-    def finish(self, row: JobRow, status: JobStatus, **values: Any) -> bool:
-        return self.change(row, status=status, progress=None, finished=now(), **values)
+    def succeed(self, row: JobRow, files: dict[str, int], size: int, log: str) -> None:
+        with self.database.transaction() as session:
+            if change(session, row, **_ending("succeeded"), files=files, due=None, add_log=log):
+                charge(session, row, size)
+
+    def abandon(self, row: JobRow, status: JobStatus, **values: Any) -> bool:
+        """End it without an artifact. If it ever ran, its bytes stay reserved until a cleaner has counted them."""
+        remains = {"due": now() + SETTLE} if row.attempts else {"size": 0}
+        return self.change(row, **_ending(status), **remains, **values)
+
+    def _check_count(self, session: Session, tenant: str) -> None:
+        count = session.scalar(select(func.count()).where(JobRow.tenant == tenant, JobRow.status.in_(UNFINISHED)))
+        if (count or 0) >= (limit := self.settings.max_unfinished_jobs):
+            raise TooManyRequestsError(f"{tenant} has {limit} unfinished jobs, the most that is allowed.")
+
+    def _room_for(self, session: Session, tenant: str, place: str, size: int) -> int:
+        """What the job would add to the bytes that earlier ones have left at its destination."""
+        ended_there = JobRow.tenant == tenant, JobRow.place == place, JobRow.status.not_in(UNFINISHED)
+        if adding := max(0, size - int(session.scalar(select(func.sum(JobRow.size)).where(*ended_there)) or 0)):
+            quotas.check_storage(session, self.settings, tenant, adding)
+        return adding
+
+
+def change(session: Session, row: JobRow, *, add_log: str = "", **values: Any) -> bool:
+    if add_log:
+        values["log"] = JobRow.log + add_log.replace("\0", "")  # which PostgreSQL cannot store
+    unmoved = (JobRow.id == row.id, JobRow.status == row.status, JobRow.attempts == row.attempts)
+    return session.connection().execute(update(JobRow).where(*unmoved).values(values)).rowcount == 1
+
+
+def _with_key(session: Session, tenant: str, key: str | None) -> JobRow | None:
+    if key is None:
+        return None
+    return session.scalar(select(JobRow).where(JobRow.tenant == tenant, JobRow.idempotency_key == key))
+
+
+def _ending(status: JobStatus) -> dict[str, Any]:
+    return {"status": status, "progress": None, "finished": now()}

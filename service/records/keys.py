@@ -11,6 +11,7 @@ from pissa_serve.clients.schemas.keys import KEY_PREFIX, KeyInfo, NewKey
 from pissa_serve.service.principal import ADMIN, Principal
 from pissa_serve.service.records.database import Database, find
 from pissa_serve.service.records.tables import KeyRow, new_id, now, visible
+from pissa_serve.service.redaction import remember
 
 
 def new_secret() -> str:
@@ -29,6 +30,7 @@ def _info(row: KeyRow) -> KeyInfo:
 class Keys:
     def __init__(self, database: Database, administrator: SecretStr) -> None:
         self._database = database
+        remember(administrator.get_secret_value())
         self._administrator = _digest(administrator.get_secret_value())
 
     def authenticate(self, key: str) -> Principal:

@@ -92,10 +92,18 @@ class JobRow(Owned):
     """The request as it came, to recognize a repeat."""
     request: Mapped[dict[str, Any]]
     """The request with its locations checked and absolute."""
+    place: Mapped[str]
+    """The output, free of links, by which jobs with one destination are found."""
     ranks: Mapped[int]
     status: Mapped[JobStatus] = mapped_column(String(16), index=True, default="queued")
     cancel_requested: Mapped[bool] = mapped_column(default=False)
     attempts: Mapped[int] = mapped_column(default=0)
+    failures: Mapped[int] = mapped_column(default=0)
+    """The attempts that count towards the limit."""
+    due: Mapped[datetime | None] = mapped_column(index=True)
+    """When it may be tried again or, once it has ended, cleared up after. Until then its place is left alone."""
+    deleted: Mapped[bool] = mapped_column(default=False)
+    """Users no longer see it. The record goes with its files."""
     cluster: Mapped[str | None]
     """The Ray cluster of the latest attempt."""
     progress: Mapped[dict[str, Any] | None]

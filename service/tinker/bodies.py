@@ -1,13 +1,14 @@
 """The JSON bodies that the Tinker SDK sends. An option that cannot be honoured is refused by name."""
 
 import json
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, ConfigDict, Field, StringConstraints
+from pydantic import AfterValidator, ConfigDict, Field, StringConstraints, model_validator
 
 from pissa_serve.clients.schemas.base import Location, Schema, Seed
 from pissa_serve.clients.schemas.lora import LoraRank
 from pissa_serve.clients.schemas.training import AdamSettings
+from pissa_serve.service.tinker.names import OWN_LABELS
 
 MAX_METADATA_BYTES = 2**14
 
@@ -25,12 +26,16 @@ def _as_text(metadata: dict[str, Any]) -> dict[str, str]:
     """The SDK sends any JSON, and reads back only strings."""
     if len(json.dumps(metadata)) > MAX_METADATA_BYTES:
         raise ValueError(f"the limit is {MAX_METADATA_BYTES:,} bytes")
+    if any(key.startswith(OWN_LABELS) for key in metadata):
+        raise ValueError(f"keys that begin with {OWN_LABELS!r} are reserved")
     texts = {key: value if isinstance(value, str) else json.dumps(value) for key, value in metadata.items()}
+    if any("\x00" in key + text for key, text in texts.items()):  # PostgreSQL could not search such JSON
+        raise ValueError("it has a NUL character")
     json.dumps(texts, ensure_ascii=False).encode()  # raises on half a surrogate pair, which no answer could carry
     return texts
 
 
-Id = Annotated[str, StringConstraints(max_length=256)]
+Id = Annotated[str, StringConstraints(max_length=256, pattern=r"^[^\x00]*$")]
 Counter = Annotated[int, Field(ge=0, lt=2**31)]
 Metadata = Annotated[dict[str, Any], AfterValidator(_as_text)]
 Name = Annotated[str, StringConstraints(pattern=r"^[\w-][\w.=+@,-]*$", max_length=128)]
@@ -96,9 +101,19 @@ class InSequence(OfModel):
     seq_id: Annotated[Counter, Field(ge=1)]
 
 
+class Turn(InSequence):
+    """All that must be sound for a refused request's number to be used up."""
+
+    model_config = ConfigDict(extra="ignore")
+
+
 class AdamParams(AdamSettings):
     learning_rate: float = Field(1e-4, ge=0, le=1e6)
     eps: float = Field(1e-12, ge=1e-30, le=1e6)
+
+    def settings(self) -> AdamSettings:
+        """The log leaves defaults out, and reads them back as AdamSettings' own."""
+        return AdamSettings(**self.model_dump())
 
 
 class OptimStep(InSequence):
@@ -121,10 +136,16 @@ class SaveForSampler(Save):
     sampling_session_seq_id: Counter | None = None
     kind: Literal["snapshot"] = "snapshot"
 
+    @model_validator(mode="after")
+    def _check_purpose(self) -> Self:
+        if (self.path is None) == (self.sampling_session_seq_id is None):
+            raise ValueError("give either path or sampling_session_seq_id")
+        return self
+
 
 class SaveExternal(Save):
     path: Name
-    age_encryption_recipients: Annotated[list[Location], Field(min_length=1, max_length=64)] | None = None
+    age_encryption_recipients: Annotated[list[Location], Field(min_length=1, max_length=32)] | None = None
 
 
 class CreateSamplingSession(InSession):
@@ -133,8 +154,14 @@ class CreateSamplingSession(InSession):
     model_path: Location | None = None
 
 
+def _text_only(kind: str) -> str:
+    if kind != "encoded_text":
+        raise ValueError(f"chunks of the type {kind[:50]} are not supported, only encoded_text")
+    return kind
+
+
 class TextChunk(Schema):
-    type: Literal["encoded_text"] = "encoded_text"
+    type: Annotated[str, AfterValidator(_text_only)] = "encoded_text"
     tokens: list[int]
 
 

@@ -2,11 +2,12 @@
 
 from typing import Any
 
+import zstandard
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from pissa_serve.clients.errors import InvalidRequestError
+from pissa_serve.clients.errors import InvalidRequestError, TooLargeError
 
 MEDIA_TYPE = "application/x-protobuf"
 
@@ -68,3 +69,17 @@ def decode(name: str, encoded: bytes) -> Any:
     if len(unknown := UnknownFieldSet(message)):
         raise InvalidRequestError(f"Field {unknown[0].field_number} of the message {name} is not supported.")
     return message
+
+
+def decompressed(body: bytes, encoding: str, limit: int) -> bytes:
+    if (encoding := encoding.strip().lower()) in ("", "identity"):
+        return body
+    if encoding != "zstd":
+        raise InvalidRequestError(f"The Content-Encoding {encoding[:50]!r} is not supported, only zstd.")
+    try:
+        # A frame that states its size gets that much memory, whatever max_output_size says.
+        if zstandard.frame_content_size(body) > limit:
+            raise TooLargeError(f"Once decompressed, the body is larger than the limit of {limit:,} bytes.")
+        return zstandard.ZstdDecompressor().decompress(body, max_output_size=limit, allow_extra_data=False)
+    except zstandard.ZstdError:
+        raise InvalidRequestError(f"The body is not one zstd frame that holds at most {limit:,} bytes.") from None

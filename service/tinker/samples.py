@@ -4,7 +4,7 @@ import math
 
 from pissa_serve.clients.errors import InvalidRequestError
 from pissa_serve.clients.schemas.problems import validated
-from pissa_serve.clients.schemas.sampling import SampleRequest, SampleResult
+from pissa_serve.clients.schemas.sampling import SampleResult, SamplingRequest
 from pissa_serve.service.tinker.bodies import Sample
 from pissa_serve.service.tinker.messages import encode
 from pissa_serve.service.tinker.tensors import FLOAT32, INT32, pack
@@ -12,7 +12,7 @@ from pissa_serve.service.tinker.tensors import FLOAT32, INT32, pack
 _STOP_REASONS = {"stop": 0, "length": 1}
 
 
-def read_sample(body: Sample) -> SampleRequest:
+def read_sample(body: Sample, model: str, checkpoint: str | None) -> SamplingRequest:
     prompt = [token for chunk in body.prompt.chunks for token in chunk.tokens]
     if (last := body.prompt_logprobs_last_n) and not (body.prompt_logprobs and last < len(prompt)):
         raise InvalidRequestError(
@@ -20,6 +20,8 @@ def read_sample(body: Sample) -> SampleRequest:
         )
     stop, top_k = body.sampling_params.stop, body.sampling_params.top_k
     settings = body.sampling_params.model_dump() | {
+        "model": model,
+        "checkpoint": checkpoint,
         "prompt": prompt,
         "num_samples": body.num_samples,
         "prompt_logprobs": bool(body.prompt_logprobs),
@@ -27,7 +29,7 @@ def read_sample(body: Sample) -> SampleRequest:
         "ignore_eos": stop == [],
         "top_k": None if top_k == -1 else top_k,
     }
-    return validated(SampleRequest, settings)
+    return validated(SamplingRequest, settings)
 
 
 def write_sample(result: SampleResult, last_n: int) -> bytes:

@@ -56,6 +56,7 @@ class Adapters:
                 seed=request.seed or 0,
                 labels=request.metadata,
                 last_seq=-1,
+                position=-1,
             )
             session.add(row)
             return Entry(pool.id, source, adapter=row)

@@ -7,8 +7,8 @@ from pissa_serve.clients.schemas.adapters import Origin
 from pissa_serve.service.access import Access
 from pissa_serve.service.pools.payloads import Source
 from pissa_serve.service.principal import Principal
-from pissa_serve.service.records.database import Database, find
-from pissa_serve.service.records.tables import JobRow
+from pissa_serve.service.records.database import Database
+from pissa_serve.service.records.jobs import find_job
 from pissa_serve.service.settings import Settings
 from pissa_serve.service.training.checkpoints import kept_checkpoint
 
@@ -19,7 +19,7 @@ def locate(settings: Settings, database: Database, principal: Principal, origin:
     location, peft = origin.checkpoint or origin.peft, origin.peft is not None
     with database.transaction() as session:
         if origin.job:
-            job = find(session, JobRow, principal, origin.job, "job")
+            job = find_job(session, principal, origin.job)
             if job.files is None:
                 raise ConflictError(f"Job {job.id} has no checkpoint: its status is {job.status}.")
             location = f"{job.request['output']}/checkpoint"

@@ -25,7 +25,7 @@ def test_the_public_names():
     assert all(hasattr(pissa_serve.clients, name) for name in pissa_serve.clients.__all__)
     calls = {"submit_init", "estimate_init", "init_job", "list_init_jobs", "create_key", "list_keys", "revoke_key"}
     assert public(Client) == public(AsyncClient) == calls | {"close"}
-    assert public(InitJob) == {"info", "wait", "logs", "cancel", "manifest", "download"}
+    assert public(InitJob) == {"info", "wait", "logs", "cancel", "delete", "manifest", "download"}
     parameters = inspect.signature(Client(api_key="tml-x").submit_init).parameters
     assert list(parameters) == ["model", "rank", "idempotency_key", "settings"]
     kinds = [kind for kind in vars(errors).values() if isinstance(kind, type) and issubclass(kind, errors.PissaError)]

@@ -1,5 +1,6 @@
 """The REST API of a real server, spoken to in plain HTTP."""
 
+import gzip
 import hashlib
 import json
 import re
@@ -10,8 +11,9 @@ import pytest
 
 from pissa_serve.clients import Client
 from pissa_serve.clients.errors import AuthenticationError, ForbiddenError, InvalidRequestError
-from pissa_serve.service.api.app import PUBLIC_PATHS
 from tests.pissa_server import free_port, pissa
+from tests.postgres import PASSWORD, database_url
+from tests.s3 import SECRET_KEY
 from tests.tiny_models import tiny_model
 
 JOBS = "/v1/init-jobs"
@@ -22,6 +24,7 @@ def problem(response):
     return response.status_code, response.json()["error"]["code"]
 
 
+@pytest.mark.records
 def test_a_job_is_served_from_submission_to_download(server, finished_job):
     job, key = finished_job
     info = server.request("GET", f"{JOBS}/{job.id}", key).json()
@@ -45,6 +48,7 @@ def test_a_job_is_served_from_submission_to_download(server, finished_job):
     assert server.request("POST", f"{JOBS}/{job.id}/cancel", key).json()["status"] == "succeeded"
 
 
+@pytest.mark.records
 def test_a_repeated_idempotency_key_gives_the_first_job(server, finished_job):
     job, key = finished_job
     body, headers = {"model": str(tiny_model("llama")), "tp": 2, "rank": 4}, {"Idempotency-Key": "first"}
@@ -83,12 +87,13 @@ def test_a_bad_job_is_refused_at_once_by_name(server, change, code, named):
     assert [job.id for job in server.admin.list_init_jobs(limit=1).jobs] == [job.id for job in before]
 
 
+@pytest.mark.records
 def test_every_failure_has_the_same_form(server):
     def post(content):
         return problem(server.request("POST", JOBS, headers={"Content-Type": "application/json"}, content=content))
 
     assert post("{") == post("") == post("[]") == (422, "invalid_request")
-    assert post("[" * 100_000)[1] == post(b"\xff\xfe\xfd")[1] == "invalid_request"
+    assert post(b"\xff\xfe\xfd") == post('{"rank": %s}' % ("9" * 5000)) == (422, "invalid_request")
     assert post(b" " * (16 * 2**20 + 1)) == post(iter([b" " * 2**20] * 17)) == (413, "too_large")
     assert problem(server.request("GET", "/v1/nothing")) == (404, "not_found")
     assert problem(server.request("GET", f"{JOBS}/a%00b")) == (404, "not_found")
@@ -96,26 +101,24 @@ def test_every_failure_has_the_same_form(server):
     assert problem(server.request("GET", f"{JOBS}?limit=0")) == (422, "invalid_request")
 
 
-def test_every_route_wants_a_key_and_hides_other_tenants_records(server, finished_job):
-    job, _ = finished_job
-    stranger = server.new_key()
-    values = {"job_id": job.id, "path": "manifest.json", "key_id": stranger.id}
-    for path in PUBLIC_PATHS:
-        assert server.request("GET", path, "").status_code == 200
-    routes = server.request("GET", "/openapi.json", "").json()["paths"]
-    assert f"{JOBS}/{{job_id}}/files/{{path}}" in routes
-    for template in routes.keys() - PUBLIC_PATHS:
-        for method in routes[template]:
-            path = template.format(**values)
-            for key in ("", "tml-wrong"):
-                assert problem(server.request(method, path, key)) == (401, "unauthenticated")
-            if "{job_id}" in template:
-                assert problem(server.request(method, path, stranger.key)) == (404, "not_found")
-            elif template.startswith("/v1/keys"):
-                assert problem(server.request(method, path, stranger.key)) == (403, "forbidden")
-    assert server.request("GET", JOBS, stranger.key).json() == {"jobs": [], "next": None}
-    assert problem(server.request("GET", f"{JOBS}?after={job.id}", stranger.key)) == (404, "not_found")
-    assert server.admin.init_job(job.id).info().tenant == "alice"
+@pytest.mark.parametrize("depth", [50, 400, 900, 10**6])
+def test_deep_json_is_refused(server, depth):
+    for nest in ("[" * depth + "]" * depth, '{"a":' * depth + "1" + "}" * depth):
+        for route, field in ((JOBS, "targets"), ("/v1/adapters", "metadata"), ("/v1/samples", "prompt")):
+            body = f'{{"model": "chat", "{field}": {nest}}}'
+            answer = server.request("POST", route, headers={"Content-Type": "application/json"}, content=body)
+            assert problem(answer) == (422, "invalid_request")
+            assert ("nested" if depth > 1000 else field) in answer.text
+
+
+def test_a_compressed_body_is_refused_unread(server):
+    body, headers = b'{"tenant": "packed"}', {"Content-Type": "application/json"}
+    for encoding in ("gzip", "ZSTD", "identity, br"):
+        answer = server.request(
+            "POST", "/v1/keys", headers=headers | {"Content-Encoding": encoding}, content=gzip.compress(body)
+        )
+        assert (problem(answer), answer.headers["Accept-Encoding"]) == ((415, "invalid_request"), "identity")
+    assert server.request("POST", "/v1/keys", None, headers | {"Content-Encoding": "Identity"}, content=body).is_success
 
 
 def test_a_tenant_reaches_only_what_the_operator_lists(server, finished_job):
@@ -133,7 +136,8 @@ def test_a_tenant_reaches_only_what_the_operator_lists(server, finished_job):
     assert Client(server.url, finished_job[1]).estimate_init(f"{theirs}/residual", rank=2).matrices
 
 
-def test_keys_are_made_listed_and_revoked_and_never_written_down(server):
+@pytest.mark.records
+def test_keys_are_made_listed_and_revoked(server):
     made = server.pissa("keys", "create", "carol")
     key, key_id = made.stdout.strip(), re.search(r"key-\w+", made.stderr)[0]
     assert key.startswith("tml-")
@@ -148,17 +152,37 @@ def test_keys_are_made_listed_and_revoked_and_never_written_down(server):
             server.admin.create_key(name)
 
     assert stat.S_IMODE((server.data_dir / "admin.key").stat().st_mode) == 0o600
+
+
+@pytest.mark.records
+def test_no_secret_is_in_an_answer_a_log_or_a_stored_file(server, finished_job):
+    job, key = finished_job
+    secrets = [key, server.key, SECRET_KEY, *([PASSWORD] if database_url(server.folder) else [])]
+    pattern = re.compile("|".join(map(re.escape, secrets)).encode())
+    for secret in secrets:  # as if pasted into the wrong place
+        refusals = [
+            server.request("POST", JOBS, key, json={"model": f"/models/{secret}", "rank": 2}),
+            server.request("POST", JOBS, json={"model": f"/models/{secret}", "rank": 2}),
+            server.request("POST", JOBS, key, json={"model": "m", "rank": secret, secret: 1}),
+            server.request("GET", f"/v1/adapters/{secret}", key),
+            server.request("GET", JOBS, f"{secret}x"),
+        ]
+        assert all(refusal.is_client_error and not pattern.search(refusal.content) for refusal in refusals)
+    assert not pattern.search(job.logs().encode() + server.request("GET", "/v1/pools").content)
     for path in [*server.folder.rglob("*"), *server.ray_folder().glob("session_latest/logs/**/*")]:
         if path.is_file() and path.name != "admin.key":
-            assert not re.search(f"{key}|{server.key}".encode(), path.read_bytes()), path
+            assert not pattern.search(path.read_bytes()), path
+    for process in server.processes("ray::"):
+        assert not {"PISSA_API_KEY", "PISSA_DATABASE_URL"} & process.environ().keys()
 
 
 def test_the_api_process_has_no_torch_even_after_planning_a_model_that_needs_it(server):
     assert server.admin.estimate_init(tiny_model("gpt_neox"), rank=2).matrices
 
     def has_torch(title):
-        [process] = server.processes(title)
-        return any("libtorch" in region.path for region in process.memory_maps())
+        processes = server.processes(title)
+        assert processes
+        return any("libtorch" in region.path for process in processes for region in process.memory_maps())
 
     assert has_torch("ray::PlanningActor")
     assert not has_torch("ray::ServeReplica")

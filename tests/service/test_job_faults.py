@@ -1,27 +1,34 @@
 """Queueing, cancelling and dying, on real processes."""
 
-import sqlite3
+import re
 import subprocess
 import sys
-from contextlib import closing
 from pathlib import Path
 
+import psutil
 import pytest
+from sqlalchemy import select, update
 
+from pissa_serve.actors.artifacts.store import open_store
 from pissa_serve.actors.machine import local_ranks
 from pissa_serve.clients import Client
 from pissa_serve.clients.errors import (
     ConflictError,
     JobCancelledError,
+    QuotaError,
     RankError,
+    StorageError,
     TooManyRequestsError,
     WaitTimeoutError,
 )
+from pissa_serve.service.records.quotas import stored_bytes
+from pissa_serve.service.records.tables import JobRow
 from tests.pissa_server import QUICK, Server, environment
+from tests.postgres import api_replicas
 from tests.ray_cluster import eventually
 from tests.tiny_models import tiny_model
 
-RANK, DRIVER = "ray::RankActor", "pissa_serve.service.jobs.driver"
+RANK, REPLICA, DRIVER = "ray::RankActor", "ray::ServeReplica", "pissa_serve.service.jobs.driver"
 ALL_FREED = """
 import ray
 from tests.ray_cluster import eventually, live_placement_groups
@@ -32,42 +39,72 @@ eventually(lambda: not live_placement_groups())
 
 
 def wait_until_idle(server):
-    eventually(lambda: not server.admin.list_init_jobs(status="running").jobs and not server.processes(RANK))
+    eventually(lambda: not any(server.admin.list_init_jobs(status=each).jobs for each in ("queued", "running")))
+    eventually(lambda: not server.processes(f"{RANK}.start"))
 
 
-def frozen_rank(server):
-    """Stands for a rank that is deep in a computation, for as long as the test likes."""
-    rank = eventually(lambda: server.processes(RANK), 120)[0]
-    rank.suspend()
-    return rank
+def rank_of(server, job, attempt):
+    eventually(lambda: job.info().attempts == attempt, 120)
+    return eventually(lambda: server.processes(f"{RANK}.start"), 120)[0]
 
 
-def test_a_dead_rank_a_dead_driver_and_a_cancel_each_end_the_job_and_free_its_ranks(server):
-    endings = [
-        (lambda job, rank: rank.kill(), RankError, "Rank 0 died"),
-        (lambda job, rank: server.processes(f"{DRIVER} {job.id}")[0].kill(), RankError, "driver died"),
-        (lambda job, rank: job.cancel(), JobCancelledError, "cancelled"),
-    ]
-    for end, kind, message in endings:
-        wait_until_idle(server)
-        job = server.admin.submit_init(tiny_model("llama"), **QUICK)
-        end(job, eventually(lambda: server.processes(f"{RANK}.start"), 120)[0])
-        with pytest.raises(kind, match=message):
-            job.wait(60)
-        wait_until_idle(server)
-        assert not Path(job.info().output, "manifest.json").exists()
-        assert "Starting" in job.logs()
-        with pytest.raises(ConflictError, match="no artifact"):
-            job.manifest()
+def test_a_job_is_tried_three_times_and_then_fails_by_name_with_nothing_left_behind(server):
+    wait_until_idle(server)
+    job = server.admin.submit_init(tiny_model("llama"), **QUICK)
+    rank_of(server, job, 1).kill()
+    rank_of(server, job, 2)
+    server.processes(f"{DRIVER} {job.id}-2")[0].kill()
+    rank_of(server, job, 3).rlimit(psutil.RLIMIT_FSIZE, (200_000, 200_000))  # as a disk that fills up in mid-file
+    with pytest.raises(StorageError, match=r"Cannot write to .*model\.safetensors.* 3 attempts"):
+        job.wait(120)
+    assert re.search("Attempt 1 failed.*Rank 0 died.*Attempt 2 failed.*driver died.*Writing", job.logs(), re.DOTALL)
+    with pytest.raises(ConflictError, match="no artifact"):
+        job.manifest()
+    output = Path(job.info().output)
+    assert {path.name for path in output.iterdir() if any(path.iterdir())} == {".pissa-work", "checkpoint"}
+    wait_until_idle(server)
     subprocess.run([sys.executable, "-c", ALL_FREED], env=environment(**server.ray_variables()), check=True)
+    job.delete()
+    eventually(lambda: not output.exists())
 
 
-def test_jobs_queue_in_order_while_the_ranks_are_busy(server):
+@pytest.mark.records
+def test_a_job_outlives_the_api_and_a_rank_and_its_bytes_count_until_it_is_deleted(server):
+    def stored():
+        with server.records() as session:
+            return stored_bytes(session, key.tenant)
+
+    wait_until_idle(server)
+    client = Client(server.url, (key := server.new_key()).key, retries=30)
+    job = client.submit_init(tiny_model("llama"), **QUICK)
+    assert stored() == client.estimate_init(tiny_model("llama"), **QUICK).bytes_to_write
+    rank = rank_of(server, job, 1)
+    replicas = server.processes(REPLICA)
+    assert len(replicas) == api_replicas()
+    for process in (*replicas, rank):
+        process.kill()
+    assert job.wait(180).attempts == 2
+    output, files = Path(job.info().output), job.manifest().files
+    assert stored() == sum((output / name).stat().st_size for name in files)
+
+    with server.records() as session:
+        session.execute(update(JobRow).where(JobRow.id == job.id).values(size=2**40))
+    for call in (client.estimate_init, client.submit_init):
+        with pytest.raises(QuotaError, match="would add"):
+            call(tiny_model("llama"), **QUICK)
+    assert server.pissa("jobs", "delete", job.id).stdout == f"Job {job.id}: deleted.\n"
+    assert (stored(), output.exists(), client.list_init_jobs().jobs) == (0, False, ())
+    assert client.estimate_init(tiny_model("llama"), **QUICK).matrices
+
+
+@pytest.mark.records
+def test_jobs_queue_in_order_while_the_ranks_are_busy_and_a_cancel_frees_them(server):
     wait_until_idle(server)
     client = Client(server.url, server.new_key().key, retries=0)
     jobs = [client.submit_init(tiny_model("llama"), **QUICK | {"ranks": local_ranks()}) for _ in range(4)]
     try:
-        rank = frozen_rank(server)
+        rank = rank_of(server, jobs[0], 1)
+        rank.suspend()  # as if deep in a computation, for as long as the test likes
         assert [job.info().status for job in jobs] == ["running", "queued", "queued", "queued"]
         assert "Starting" in jobs[0].logs()
         with pytest.raises(WaitTimeoutError, match="queued"):
@@ -85,12 +122,14 @@ def test_jobs_queue_in_order_while_the_ranks_are_busy(server):
         eventually(lambda: jobs[2].info().status == "running")
         assert [job.info().status for job in jobs] == ["cancelled", "cancelled", "running", "queued"]
         eventually(lambda: not rank.is_running())
+        with pytest.raises(JobCancelledError):
+            jobs[0].wait()
     finally:
         for job in reversed(jobs):
             job.cancel()
 
 
-def test_jobs_are_taken_up_after_sigkill_and_no_way_of_stopping_leaves_a_process(tmp_path, s3_bucket):
+def test_sigterm_costs_a_job_nothing_sigkill_an_attempt_and_neither_leaves_a_process(tmp_path, s3_bucket):
     variables = {"PISSA_STORE": f"{s3_bucket}/store", "PISSA_API_KEY": "tml-chosen", "HOME": tmp_path / "home"}
     variables["HOME"].mkdir()
     slow = tiny_model("llama", "bfloat16", hidden_size=512, intermediate_size=1024, num_hidden_layers=12)
@@ -102,25 +141,28 @@ def test_jobs_are_taken_up_after_sigkill_and_no_way_of_stopping_leaves_a_process
         first.process.kill()
         eventually(lambda: not first.processes(), 30)
         assert not ray_folder.exists()
-    with closing(sqlite3.connect(first.data_dir / "pissa.db")) as database, database:
-        database.execute("UPDATE init_jobs SET status = 'running', attempts = 3 WHERE id = ?", [doomed.id])
+    with first.records() as session:
+        session.execute(update(JobRow).where(JobRow.id == doomed.id).values(status="running", attempts=3, failures=2))
 
     with Server(tmp_path, port=first.port, **variables) as second:
         seen = []
         assert interrupted.wait(300, on_update=lambda job: seen.append(job.progress)).attempts == 2
         assert any(progress and progress.stage == "decomposing" and progress.total == 84 for progress in seen)
-        assert "stopped during attempt 1" in interrupted.logs()
+        assert "Attempt 1 failed, and another will follow: The server stopped" in interrupted.logs()
         assert (interrupted.download(tmp_path / "copy") / "residual/config.json").exists()
         with pytest.raises(RankError, match="3 attempts"):
             doomed.wait()
 
-        eventually(lambda: queued.info().status != "queued")
-        ray_folder = second.ray_folder()
-        assert second.interrupt() == 0
+        rank_of(second, queued, 1).suspend()
+        output, ray_folder = queued.info().output, second.ray_folder()
+        second.process.terminate()
+        assert second.process.wait(60) == 0
         assert second.processes() == []
         assert not ray_folder.exists()
         assert "Traceback" not in second.log.read_text()
-    with closing(sqlite3.connect(first.data_dir / "pissa.db")) as database:
-        [(status,)] = database.execute("SELECT status FROM init_jobs WHERE id = ?", [queued.id])
-    assert status in ("running", "succeeded")  # not blamed for the shutdown
+    with second.records() as session:
+        rows = {row.id: row for row in session.scalars(select(JobRow))}
+        assert (rows[interrupted.id].failures, rows[queued.id].failures, rows[queued.id].status) == (1, 0, "queued")
+        assert re.search("Starting.*does not count", rows[queued.id].log, re.DOTALL)
+    assert not list(open_store(output).list())
     assert not list(variables["HOME"].glob("*ray*"))

@@ -78,7 +78,7 @@ def test_a_signal_cancels_and_leaves_no_process(tmp_path, how):
 def test_the_cluster_in_ray_address_is_joined_and_left_running(server, tmp_path):
     arguments = ["init", tiny_model("llama"), "-r", 2, "--ranks", 1, "--no-verify", "-o", tmp_path / "out"]
     with Command(tmp_path / "log", *arguments, **server.ray_variables()) as command:
-        eventually(lambda: server.processes("ray::RankActor"), 120)
+        eventually(lambda: server.processes("ray::RankActor.start"), 120)
         assert command.processes("raylet") == []
         assert command.process.wait() == 0, command.log.read_text()
     assert (tmp_path / "out/manifest.json").exists()

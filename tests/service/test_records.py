@@ -1,30 +1,20 @@
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
-from hypothesis import given
-from hypothesis import strategies as st
+from sqlalchemy import func, select
 
-from pissa_serve.clients.errors import PissaError, UnavailableError
-from pissa_serve.service.jobs.dispatcher import may_start
-from pissa_serve.service.principal import Principal
-from pissa_serve.service.records.database import Database
-from pissa_serve.service.records.jobs import JobRecords
-from pissa_serve.service.records.tables import Base, JobRow, new_id
+from pissa_serve.clients.errors import ConflictError, PissaError, UnavailableError
+from pissa_serve.service.records.database import CONNECTIONS, Database
+from pissa_serve.service.records.tables import Base, KeyRow
+from pissa_serve.service.redaction import redact
 from pissa_serve.service.settings import Settings
+from tests.pissa_server import free_port
+from tests.ray_cluster import eventually
 
-
-@pytest.fixture
-def database(tmp_path):
-    made = Database(Settings(data_dir=tmp_path))
-    made.migrate()
-    return made
-
-
-def job(ranks=1, output="out", key=None):
-    request = {"output": output}
-    return JobRow(id=new_id("job"), tenant="ann", idempotency_key=key, submitted={}, request=request, ranks=ranks)
+pytestmark = pytest.mark.records
 
 
 def test_the_migrations_give_exactly_the_tables(database):
@@ -40,34 +30,66 @@ def test_a_database_from_a_newer_release_is_refused(database):
         database.migrate()
 
 
-@pytest.mark.parametrize("url", ["nonsense hunter2", "sqlite://", "sqlite:////no/such/x.db", "nodb://me:hunter2@h/x"])
+@pytest.mark.parametrize(
+    "url",
+    [
+        "nonsense hunter2",
+        "sqlite://",
+        "sqlite:////no/such/x.db",
+        "nodb://me:hunter2@127.0.0.1/x",
+        "postgres://me:hunter2@127.0.0.1:{port}/x",
+        "postgresql://me:a@hunter2@127.0.0.1:{port}/x",
+        "postgresql://me:hunter2@127.0.0.1:port/x",
+        "postgresql://me@127.0.0.1:{port}/x?password=hunter2&nonsense=1",
+    ],
+)
 def test_a_bad_database_url_is_refused_without_showing_it(url):
     with pytest.raises(PissaError, match="database") as refusal:
-        Database(Settings(database_url=url)).migrate()
+        Database(Settings(database_url=url.format(port=free_port()))).migrate()
     assert "hunter2" not in str(refusal.value)
 
 
-def test_racing_submissions_with_one_key_make_one_job(database):
+def test_the_password_is_redacted_wherever_it_turns_up():
+    Database(Settings(database_url="postgresql://me:correct%2Fhorse@127.0.0.1/x?password=battery-staple"))
+    assert redact("correct/horse, battery-staple") == "***, ***"
+
+
+def test_a_lock_excludes_other_processes_connections(settings, database):
+    def add_next(through):
+        with through.locked("ann") as session:
+            count = str(session.scalar(select(func.count(KeyRow.id))))
+            session.add(KeyRow(id=count, tenant="ann", digest=count))
+
     with ThreadPoolExecutor(8) as pool:
-        rows = list(pool.map(JobRecords(database).add, [job(key="same") for _ in range(8)]))
-    assert len({row.id for row in rows}) == 1
+        list(pool.map(add_next, [database, Database(settings)] * 20))
+    with database.transaction() as session:
+        assert session.scalars(select(KeyRow.id).order_by(KeyRow.number)).all() == [str(n) for n in range(40)]
 
 
-def test_a_writer_with_an_outdated_view_changes_nothing(database):
-    records = JobRecords(database)
-    queued = records.add(job())
-    assert records.finish(queued, "cancelled")
-    assert not records.change(queued, status="running")
-    assert records.get(Principal("ann"), queued.id).status == "cancelled"
+def test_those_who_wait_for_a_lock_leave_connections_for_others(database):
+    started = threading.Semaphore(0)
+
+    def wait():
+        started.release()
+        with database.locked("ann"):
+            pass
+
+    with ThreadPoolExecutor(2 * CONNECTIONS) as pool, database.locked("ann"):
+        for _ in range(2 * CONNECTIONS):
+            pool.submit(wait)
+            started.acquire()
+        assert database.engine.pool.checkedout() == 1
 
 
-@given(st.lists(st.tuples(st.integers(1, 6), st.sampled_from("abcd")), min_size=1), st.integers(1, 8))
-def test_running_jobs_fit_the_cluster_and_write_to_different_places(wishes, capacity):
-    running = []
-    for wish in wishes:
-        while not may_start(job(*wish), running, capacity):
-            running.pop(0)  # fails if a job could never start
-        running.append(job(*wish))
-        assert len(running) == 1 or sum(row.ranks for row in running) <= capacity
-        assert len({row.request["output"] for row in running}) == len(running)
-    assert may_start(job(2, "a"), [job(2, "b")], 4)
+def test_one_server_holds_a_database_at_a_time(settings, database):
+    def can_claim():
+        try:
+            with Database(settings).claim():
+                return True
+        except ConflictError:
+            return False
+
+    with database.claim():
+        database.migrate()
+        assert can_claim() == (settings.database_url is None)  # SQLite is behind the data folder's lock
+    eventually(can_claim)

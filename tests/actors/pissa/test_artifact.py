@@ -139,6 +139,16 @@ def test_untargeted_tensors_keep_their_bytes_and_dtypes(tmp_path):
     assert check.dtype == "bfloat16" and 0 < check.mean_error <= check.limit == 4 * check.noise
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_mask_constant_may_be_or_become_infinite(tmp_path, dtype):
+    source = shutil.copytree(tiny_model("llama"), tmp_path / "source")
+    scalars = {"attention.masked_bias": torch.tensor(-1e9), "linear.input_max": torch.tensor(float("inf"))}
+    save_file(tensors_in(source) | scalars, source / "model.safetensors")
+    init(source, tmp_path / "output", dtype=dtype, verify=False)
+    after = tensors_in(tmp_path / "output/residual")
+    assert all(torch.equal(after[name], value.to(getattr(torch, dtype))) for name, value in scalars.items())
+
+
 def test_the_residual_makes_up_for_a_rounded_adapter(tmp_path):
     source = tiny_model("mistral", "bfloat16")
     init(source, tmp_path, dtype="float32", adapter_dtype="bfloat16", rslora=True, alpha=3)

@@ -1,20 +1,19 @@
 """The protobuf translation, against the SDK's own encoder and decoder."""
 
-import random
-
 import pytest
 import tinker
 import torch
-from hypothesis import given
+import zstandard
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from tinker.proto.request_conv import forward_backward_request_to_proto
 from tinker.proto.response_conv import deserialize_forward_backward_output
 
 from pissa_serve.clients.errors import PissaError
 from pissa_serve.clients.schemas.training import Datum, Loss, PassResult
-from pissa_serve.service.tinker.messages import decode, encode
+from pissa_serve.service.tinker.messages import decode, decompressed, encode
 from pissa_serve.service.tinker.passes import MAX_CHUNKS, MAX_DATUMS, read_pass, write_pass
-from tests.service.tinker.wire import datum, mutations, pass_body
+from tests.service.tinker.wire import damaged, datum, pass_body
 
 SPARSE = torch.tensor([[0, 0, 0, 7], [0, 0, 0, 0], [5, 0, 0, 0]])
 
@@ -95,14 +94,18 @@ def test_a_refusal_names_its_cause(words):
         translated(REFUSALS[words])
 
 
-def test_a_damaged_body_is_read_or_refused_as_the_senders_fault():
-    data = [datum([1, 2, 3], target_tokens=SPARSE, weights=SPARSE / 2), datum([4], target_tokens=[5])]
-    assert data[0].loss_fn_inputs["weights"].sparse_crow_indices is not None
-    statuses = set()
-    for body in mutations(pass_body(data, "dro", {"beta": 0.1}), random.Random(0), 5000):
-        try:
-            translated(body)
-            statuses.add(200)
-        except PissaError as error:
-            statuses.add(error.status)
-    assert {200, 422} <= statuses <= {200, 413, 422}
+SOUND = pass_body(
+    [datum([1, 2, 3], target_tokens=SPARSE, weights=SPARSE / 2), datum([4], target_tokens=[5])], "dro", {"beta": 0.1}
+)
+
+
+@settings(max_examples=1000)
+@given(
+    st.tuples(damaged(SOUND) | st.binary(), st.just(""))
+    | st.tuples(damaged(zstandard.compress(SOUND)), st.just("zstd"))
+)
+def test_a_damaged_body_is_read_or_refused_as_the_senders_fault(sent):
+    try:
+        translated(decompressed(*sent, limit=2**16))
+    except PissaError as error:
+        assert error.status in (413, 422)

@@ -1,6 +1,7 @@
 """Request bodies, as the SDK encodes them and damaged."""
 
 import tinker
+from hypothesis import strategies as st
 from tinker.proto.request_conv import forward_backward_request_to_proto
 
 
@@ -14,12 +15,11 @@ def pass_body(data, loss="cross_entropy", config=None, model_id="run", seq_id=1)
     return forward_backward_request_to_proto(request).SerializeToString()
 
 
-def mutations(body, generator, count):
-    """Copies with a few bytes replaced, removed or inserted."""
-    for _ in range(count):
-        damaged = bytearray(body)
-        for _ in range(generator.randint(1, 3)):
-            start = generator.randrange(len(damaged))
-            removed, inserted = generator.choice([(1, 1), (1, 1), (1, 1), (8, 8), (3, 0), (0, 2)])
-            damaged[start : start + removed] = generator.randbytes(inserted)
-        yield bytes(damaged)
+@st.composite
+def damaged(draw, body):
+    """A copy with a few bytes replaced, removed or inserted."""
+    copy = bytearray(body)
+    for start in draw(st.lists(st.sampled_from(range(len(body))), min_size=1, max_size=3)):
+        removed, inserted = draw(st.sampled_from([(1, 1), (8, 8), (3, 0), (0, 2)]))
+        copy[start : start + removed] = draw(st.binary(min_size=inserted, max_size=inserted))
+    return bytes(copy)

@@ -49,10 +49,14 @@ def upgrade() -> None:
         sa.Column("idempotency_key", sa.String(256)),
         sa.Column("submitted", sa.JSON, nullable=False),
         sa.Column("request", sa.JSON, nullable=False),
+        sa.Column("place", sa.Text, nullable=False),
         sa.Column("ranks", sa.Integer, nullable=False),
         sa.Column("status", sa.String(16), nullable=False),
         sa.Column("cancel_requested", sa.Boolean, nullable=False),
         sa.Column("attempts", sa.Integer, nullable=False),
+        sa.Column("failures", sa.Integer, nullable=False),
+        sa.Column("due", sa.DateTime(timezone=True)),
+        sa.Column("deleted", sa.Boolean, nullable=False),
         sa.Column("cluster", sa.Text),
         sa.Column("progress", sa.JSON),
         sa.Column("error", sa.JSON),
@@ -63,6 +67,7 @@ def upgrade() -> None:
         sa.Column("finished", sa.DateTime(timezone=True)),
         sa.UniqueConstraint("tenant", "idempotency_key", name="uq_init_jobs_tenant"),
         sa.Index("ix_init_jobs_status", "status"),
+        sa.Index("ix_init_jobs_due", "due"),
     )
     op.create_table(
         "pools",

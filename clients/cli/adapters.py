@@ -1,0 +1,159 @@
+"""`pissa adapters`: the SDK's calls, one to a command."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, cast
+
+import typer
+
+from pissa_serve.clients.cli.init import ListOptionsCommand
+from pissa_serve.clients.cli.sides import JsonOption, ServerOption, connect
+
+if TYPE_CHECKING:
+    from pissa_serve.clients.schemas.training import PassRequest
+
+app = typer.Typer(help="Create, train, save and export adapters in a server's pools.", no_args_is_help=True)
+AdapterArgument = Annotated[str, typer.Argument(metavar="ADAPTER", help="The adapter's id.")]
+BatchArgument = Annotated[Path, typer.Argument(help='A JSON file: {"data": [{"tokens": …, "targets": …}], "loss": …}.')]
+JobOption = Annotated[str | None, typer.Option(help="An init job's id, for its step-zero checkpoint.")]
+CheckpointOption = Annotated[str | None, typer.Option(help="A checkpoint's id, or its location on the server.")]
+PeftOption = Annotated[str | None, typer.Option(help="A PEFT LoRA's location on the server.")]
+OptimizerOption = Annotated[bool | None, typer.Option(help="Include Adam's state. Default: where there is any.")]
+
+
+@app.command(cls=ListOptionsCommand)
+def create(
+    context: typer.Context,
+    model: Annotated[str, typer.Argument(help="The pool's model.")],
+    rank: Annotated[int | None, typer.Option("--rank", "-r")] = None,
+    init: Annotated[str | None, typer.Option(help="lora (the default) or pissa.")] = None,
+    alpha: Annotated[float | None, typer.Option(help="Default: the rank.")] = None,
+    rslora: Annotated[bool | None, typer.Option(help="Scale by alpha/√rank.")] = None,
+    targets: Annotated[list[str] | None, typer.Option(help="Projections, such as q_proj v_proj. Default: all.")] = None,
+    layers: Annotated[list[str] | None, typer.Option(help="Layers from 0, such as 0-3,7. Default: all.")] = None,
+    train_head: Annotated[bool | None, typer.Option(help="Also target the output head.")] = None,
+    expert_rank: Annotated[int | None, typer.Option(help="The rank for routed experts. Default: the rank.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Decides LoRA's random start. Default: 0.")] = None,
+    dtype: Annotated[str | None, typer.Option(help="For its products: float32 (the default) or bfloat16.")] = None,
+    name: Annotated[str | None, typer.Option(help="Unique among your adapters.")] = None,
+    job: JobOption = None,
+    checkpoint: CheckpointOption = None,
+    peft: PeftOption = None,
+    optimizer: OptimizerOption = None,
+    server: ServerOption = None,
+) -> None:
+    """Make an adapter and print its id."""
+    from pissa_serve.clients.cli.recipe import as_fields
+
+    flags = context.params | {"targets": targets, "layers": layers, "server": None}
+    with connect(server) as client:
+        print(client.create_adapter(**as_fields({name: v for name, v in flags.items() if v is not None})).id)
+
+
+@app.command("list")
+def list_adapters(server: ServerOption = None, as_json: JsonOption = False) -> None:
+    """List adapters, newest first."""
+    from pissa_serve.clients.cli.display import show_list
+
+    with connect(server) as client:
+        found = client.list_adapters()
+    rows = [(a.id, a.status, a.init, a.settings and a.settings.rank, a.step, a.tier, a.model, a.name) for a in found]
+    show_list(found, ("ADAPTER", "STATUS", "INIT", "RANK", "STEP", "TIER", "MODEL", "NAME"), rows, as_json)
+
+
+@app.command()
+def forward(
+    adapter: AdapterArgument,
+    batch: BatchArgument,
+    reference: Annotated[bool, typer.Option("--reference", help="Turn the adapter off.")] = False,
+    server: ServerOption = None,
+) -> None:
+    """Print a batch's loss and log-probabilities, as JSON."""
+    request = _read_batch(batch)
+    with connect(server) as client:
+        print(
+            client.adapter(adapter).forward(request.data, request.loss, reference=reference).result().model_dump_json()
+        )
+
+
+@app.command()
+def forward_backward(adapter: AdapterArgument, batch: BatchArgument, server: ServerOption = None) -> None:
+    """As forward, and add the gradient to the pending one."""
+    request = _read_batch(batch)
+    with connect(server) as client:
+        print(client.adapter(adapter).forward_backward(request.data, request.loss).result().model_dump_json())
+
+
+@app.command()
+def optim_step(
+    context: typer.Context,
+    adapter: AdapterArgument,
+    learning_rate: Annotated[float, typer.Option()],
+    beta1: Annotated[float | None, typer.Option(help="Default: 0.9.")] = None,
+    beta2: Annotated[float | None, typer.Option(help="Default: 0.95.")] = None,
+    eps: Annotated[float | None, typer.Option(help="Default: 1e-8.")] = None,
+    weight_decay: Annotated[float | None, typer.Option(help="Default: 0.")] = None,
+    grad_clip_norm: Annotated[float | None, typer.Option(help="Default: no clipping.")] = None,
+    server: ServerOption = None,
+) -> None:
+    """Apply the pending gradient with AdamW, and print its norm and the step count, as JSON."""
+    settings = {name: value for name, value in context.params.items() if isinstance(value, float)}
+    with connect(server) as client:
+        print(client.adapter(adapter).optim_step(**settings).result().model_dump_json())
+
+
+@app.command()
+def save(
+    adapter: AdapterArgument,
+    name: Annotated[str | None, typer.Option(help="Unique among the adapter's checkpoints.")] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the checkpoint of that name.")] = False,
+    optimizer: OptimizerOption = None,
+    server: ServerOption = None,
+) -> None:
+    """Write a checkpoint to the server's store and print its id."""
+    with connect(server) as client:
+        print(client.adapter(adapter).save(name, overwrite=overwrite, optimizer=optimizer).result().id)
+
+
+@app.command()
+def load(
+    adapter: AdapterArgument,
+    job: JobOption = None,
+    checkpoint: CheckpointOption = None,
+    peft: PeftOption = None,
+    optimizer: OptimizerOption = None,
+    server: ServerOption = None,
+) -> None:
+    """Replace an adapter's state with stored weights of the same shape."""
+    with connect(server) as client:
+        loaded = client.adapter(adapter).load(checkpoint, job=job, peft=peft, optimizer=optimizer).result()
+    print(f"{loaded.id} is at step {loaded.step}.")
+
+
+@app.command()
+def export(
+    adapter: AdapterArgument,
+    folder: Annotated[Path, typer.Argument(help="Where to put it, on this machine.")],
+    merged: Annotated[bool, typer.Option("--merged", help="A whole model in place of a LoRA.")] = False,
+    dtype: Annotated[str | None, typer.Option(help="Default: float32 for a LoRA, the base's for a model.")] = None,
+    expert_format: Annotated[str | None, typer.Option(help="per-expert or fused.")] = None,
+    server: ServerOption = None,
+) -> None:
+    """Write a PEFT LoRA for the original model, or a merged model."""
+    choices = cast(Any, {"dtype": dtype and dtype.lower(), "expert_format": expert_format and expert_format.lower()})
+    with connect(server) as client:
+        print(f"Exported to {client.adapter(adapter).export(folder, merged=merged, **choices)}")
+
+
+@app.command()
+def delete(adapter: AdapterArgument, server: ServerOption = None) -> None:
+    """Delete an adapter. Its checkpoints stay."""
+    with connect(server) as client:
+        print(f"Deleted {client.adapter(adapter).delete().id}.")
+
+
+def _read_batch(path: Path) -> "PassRequest":
+    from pissa_serve.clients.json_file import read_json
+    from pissa_serve.clients.schemas.problems import validated
+    from pissa_serve.clients.schemas.training import PassRequest
+
+    return validated(PassRequest, read_json(path))

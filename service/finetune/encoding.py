@@ -1,0 +1,122 @@
+"""Turns a chat into tokens, and marks those that the assistant says."""
+
+import os
+import re
+import tempfile
+from array import array
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from pissa_serve.actors.artifacts.source import CONFIG, resolve_source
+from pissa_serve.clients.errors import InvalidRequestError, ModelError
+from pissa_serve.service.finetune.chats import Chat, Message
+
+Spans = list[tuple[int, int]]
+
+
+@dataclass(frozen=True, slots=True)
+class Passage:
+    """One sequence. It ends with its last trained token."""
+
+    tokens: "array[int]"
+    trained: bytes
+    """1 for each token that counts in the loss."""
+
+
+def load_tokenizer(location: str, revision: str | None) -> Any:
+    from transformers import AutoTokenizer
+
+    advice = "Name a Hub id or a folder that has one with --tokenizer."
+    with tempfile.TemporaryDirectory() as folder:
+        if remote := location.lower().startswith("s3://"):
+            source = resolve_source(location)
+            for name in (CONFIG, *source.side_files):
+                Path(folder, name).parent.mkdir(exist_ok=True)
+                Path(folder, name).write_bytes(source.files.read(name))
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(
+                folder if remote else location, revision=revision, trust_remote_code=False
+            )
+        except Exception as error:  # transformers raises many kinds
+            cause = str(error).strip().partition("\n")[0][:300]
+            raise ModelError(f"Cannot load a tokenizer from {location}. {advice} ({cause})") from None
+    # For a model without a tokenizer's files, transformers makes up one with no words.
+    if not tokenizer.is_fast or set(tokenizer.encode("a 1", add_special_tokens=False)) <= {*tokenizer.all_special_ids}:
+        raise ModelError(f"{location} has no tokenizer.json. {advice}")
+    return tokenizer
+
+
+class Encoder:
+    def __init__(self, tokenizer: Any, plain: bool, today: datetime) -> None:
+        """Some templates write the date. It is fixed, so that a run resumed on another day has the same tokens."""
+        self._tokenizer, self._today = tokenizer, today
+        self.templated = bool(tokenizer.chat_template) and not plain
+        if not (self.templated or tokenizer.eos_token):
+            raise ModelError("The tokenizer has no end-of-sequence token to end an answer with.")
+        self._controls = tuple(token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
+        self._control = re.compile("|".join(map(re.escape, self._controls)) or "(?!)")
+
+    def encode(self, chat: Chat) -> list[Passage]:
+        for message in chat.messages:
+            if found := self._control.search(message.content):
+                raise InvalidRequestError(
+                    f"the text holds {found[0]!r}, which the model would read as a control token. Remove it: "
+                    "the tokens that begin and end a turn are added for you."
+                )
+        texts = self._by_template(chat.messages) if self.templated else [self._plain(chat)]
+        return [self._passage(text, spans) for text, spans in texts]
+
+    def _by_template(self, messages: tuple[Message, ...]) -> list[tuple[str, Spans]]:
+        """Each answer follows the text that the model would be given to produce it.
+
+        Where a template rewrites earlier turns, as Qwen3's does, that takes more than one sequence.
+        """
+        texts: list[tuple[str, Spans]] = []
+        for index in (index for index, message in enumerate(messages) if message.trained):
+            prompt, whole = self._render(messages[:index], True), self._render(messages[: index + 1], False)
+            if whole.rstrip().endswith(self._controls):  # the model stops before the line break after its end token
+                whole = whole.rstrip()
+            start = len(prompt if whole.startswith(prompt) else os.path.commonprefix([prompt, whole]))  # noqa: RUF071
+            if start == len(whole):
+                raise InvalidRequestError("the chat template leaves out the answer. Try --plain.")
+            earlier = texts.pop()[1] if texts and whole[:start].startswith(texts[-1][0]) else []
+            texts.append((whole, [*earlier, (start, len(whole))]))
+        return texts
+
+    def _render(self, messages: tuple[Message, ...], prompting: bool) -> str:
+        turns = [{"role": message.role, "content": message.content} for message in messages]
+        options = {"tokenize": False, "add_generation_prompt": prompting, "strftime_now": self._today.strftime}
+        try:
+            return str(self._tokenizer.apply_chat_template(turns, **options))
+        except Exception as error:  # a template is a program, though a sandboxed one
+            raise InvalidRequestError(f"the model's chat template refuses this chat: {error}") from None
+
+    def _plain(self, chat: Chat) -> tuple[str, Spans]:
+        text, spans = "", []
+        for message in chat.messages:
+            answer = message.role == "assistant"
+            if not chat.pair:
+                text += f"{message.role.capitalize()}:" if not text else f"\n\n{message.role.capitalize()}:"
+            elif text and not (text[-1].isspace() or message.content[:1].isspace()):
+                text += "\n"
+            start = len(text)
+            text += " " * (not chat.pair) + message.content + self._tokenizer.eos_token * answer
+            if message.trained:
+                spans.append((start, len(text)))
+        return text, spans
+
+    def _passage(self, text: str, spans: Spans) -> Passage:
+        """The text is encoded whole, since tokens merge across boundaries. A template writes its own first token."""
+        encoded = self._tokenizer(
+            text, add_special_tokens=not self.templated, return_offsets_mapping=True, verbose=False
+        )
+        answer = bytearray(len(text) + 1)
+        for start, end in spans:
+            answer[start + 1 : end + 1] = b"\1" * (end - start)
+        # A token belongs to where it ends. Nothing predicts the first.
+        trained = bytes([0, *(answer[end] for _, end in encoded["offset_mapping"][1:])]).rstrip(b"\0")
+        if not trained:
+            raise InvalidRequestError("the tokenizer leaves nothing of the answer.")
+        return Passage(array("i", encoded["input_ids"][: len(trained)]), trained)

@@ -1,0 +1,111 @@
+"""`--database postgresql`: a real PostgreSQL on loopback for the whole run, in place of SQLite."""
+
+import functools
+import hashlib
+import os
+import secrets
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+
+import pytest
+
+from tests.ray_cluster import eventually
+
+PASSWORD = f"db-{secrets.token_hex(12)}"
+_chosen = "sqlite"
+_cleanup = ExitStack()
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--database",
+        choices=("sqlite", "postgresql"),
+        default="sqlite",
+        help="Where servers keep their records. With postgresql they have two API replicas.",
+    )
+
+
+def pytest_configure(config):
+    global _chosen
+    _chosen = config.getoption("database")
+
+
+def pytest_unconfigure():
+    _cleanup.close()
+
+
+def api_replicas():
+    return 2 if _chosen == "postgresql" else 1
+
+
+def database_url(folder):
+    """None for SQLite. Otherwise the folder's own database, which is empty when first asked for."""
+    return _database(Path(folder)) if _chosen == "postgresql" else None
+
+
+@functools.cache
+def _database(folder):
+    import psycopg
+
+    name = f"test_{hashlib.sha256(bytes(folder)).hexdigest()[:16]}"
+    with closing(psycopg.connect(f"{_server()}/postgres", autocommit=True)) as connection:
+        connection.execute(f"CREATE DATABASE {name}")
+    return f"{_server()}/{name}"
+
+
+@functools.cache
+def _server():
+    import psycopg
+
+    debian = os.pathsep.join(map(str, sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)))
+    if (initdb := shutil.which("initdb") or shutil.which("initdb", path=debian)) is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs a PostgreSQL server: `initdb` was not found")
+    folder = Path(_cleanup.enter_context(tempfile.TemporaryDirectory(prefix="pissa-postgres-")))
+    (folder / "password").write_text(PASSWORD)
+    log = _cleanup.enter_context((folder / "log").open("w"))
+    how = {"cwd": folder, "env": {"LC_ALL": "C"}, "stdout": log, "stderr": log}
+    if os.geteuid() == 0:  # PostgreSQL refuses to run as root
+        for path in (folder, folder / "password"):
+            shutil.chown(path, "nobody")
+        how |= {"user": "nobody", "group": 65534, "extra_groups": []}
+    options = ["-D", "data", "-U", "pissa", "--pwfile", "password", "-A", "scram-sha-256", "-E", "UTF8", "--no-sync"]
+    assert subprocess.run([initdb, *options], **how).returncode == 0, (folder / "log").read_text()
+
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    # A time zone other than UTC shows any code that relies on it.
+    options = ["-D", "data", "-h", "127.0.0.1", "-p", str(port), "-k", "", "-F", "-N", "300", "--timezone=Asia/Kolkata"]
+    process = _cleanup.enter_context(subprocess.Popen([Path(initdb).resolve().with_name("postgres"), *options], **how))
+    _cleanup.callback(process.send_signal, signal.SIGQUIT)
+    url = f"postgresql://pissa:{PASSWORD}@127.0.0.1:{port}"
+
+    def answers():
+        assert process.poll() is None, (folder / "log").read_text()
+        with suppress(psycopg.OperationalError), closing(psycopg.connect(f"{url}/postgres")):
+            return True
+
+    eventually(answers)
+    return url
+
+
+@pytest.fixture
+def settings(tmp_path):
+    from pissa_serve.service.settings import Settings
+
+    return Settings(data_dir=tmp_path, database_url=database_url(tmp_path))
+
+
+@pytest.fixture
+def database(settings):
+    """Empty, and of the kind that `--database` names."""
+    from pissa_serve.service.records.database import Database
+
+    made = Database(settings)
+    made.migrate()
+    yield made
+    made.engine.dispose()

@@ -1,0 +1,221 @@
+"""One server loses real processes, memory and files. The tests share it, and each leaves it running."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from benchmarks.chaos import KINDS, Victim, disturb
+from pissa_serve.clients import Client
+from pissa_serve.clients.errors import (
+    ArtifactError,
+    ConflictError,
+    NotFoundError,
+    QuotaError,
+    RankError,
+    StorageError,
+    TooLargeError,
+)
+from tests.actors.training.pool import ADAM, assert_identical, batch
+from tests.pissa_server import environment
+from tests.ray_cluster import eventually
+from tests.service.pools.training import state, train
+from tests.tiny_models import tiny_model
+
+SETTINGS = "max_adapters = 3\nmax_queued_tokens = 600000\nmax_queued_requests = 12\nmax_stored_bytes = 40000000"
+POOL = "mixing = false\nmicro_batch_tokens = 32768\nsnapshot_requests = 5\ndeadline_seconds = 15\nidle_seconds = 3"
+LIST_GROUPS = """
+import json, ray
+from pissa_serve.service.embedded_ray import embedded_ray
+with embedded_ray():
+    print(json.dumps([group["state"] for group in ray.util.placement_group_table().values()]))
+"""
+
+
+@pytest.fixture(scope="module")
+def victim(tmp_path_factory):
+    with Victim(tmp_path_factory.mktemp("victim"), POOL, SETTINGS) as running:
+        yield running
+
+
+@pytest.fixture
+def client(victim):
+    return Client(victim.server.url, victim.server.new_key().key)
+
+
+def pool(victim):
+    return victim.server.admin.list_pools()[0]
+
+
+def ready_rank(victim):
+    eventually(lambda: pool(victim).status == "ready", 120)
+    [rank] = victim.server.processes("ray::RankActor")
+    return rank
+
+
+def snapshots(victim, adapter):
+    return victim.server.data_dir / "store" / "snapshots" / adapter.info().tenant / adapter.id
+
+
+def left_memory(adapter):
+    eventually(lambda: adapter.info().tier)
+    eventually(lambda: not adapter.info().tier)
+
+
+@pytest.mark.records
+def test_after_any_kill_a_client_that_keeps_calling_ends_as_if_undisturbed(victim):
+    seconds, steps = disturb(victim, KINDS[::-1], tenants=3, seed=0)
+    assert set(seconds) == set(KINDS) and steps >= 3 * 2 * len(KINDS)
+    listing = subprocess.check_output(
+        [sys.executable, "-c", LIST_GROUPS], env=environment(**victim.server.ray_variables())
+    )
+    assert [group for group in json.loads(listing) if group != "REMOVED"] == ["CREATED"]
+
+
+def test_running_out_of_memory_is_retried_with_smaller_micro_batches(victim, client):
+    adapter, data = client.create_adapter(tiny_model("llama"), rank=4), batch(0, (256,) * 128)
+    train(adapter, batch(0))
+    expected, rank = adapter.forward(data[:2]).result(), ready_rank(victim)
+    rank.rlimit(psutil.RLIMIT_AS, (rank.memory_info().vms + 2**25,) * 2)
+    passed = adapter.forward_backward(data).result()
+    assert passed.logprobs[0] == pytest.approx(expected.logprobs[0], abs=1e-5) and len(passed.logprobs) == 128
+    assert pool(victim).micro_batch_tokens == 8192
+
+
+def test_a_request_that_hangs_and_then_kills_the_ranks_is_failed_alone(victim, client):
+    adapter, twin = (client.create_adapter(tiny_model("llama"), rank=4) for _ in range(2))
+    for each in (adapter, twin):
+        each.forward_backward(batch(0)).result()
+    poison, after, strikes = adapter.forward_backward(batch(1, (256,)) * 2000), adapter.optim_step(**dict(ADAM)), []
+    while not poison.done():
+        rank = ready_rank(victim)
+        busy = rank.cpu_times().user + 0.5
+        eventually(lambda rank=rank, busy=busy: poison.done() or rank.cpu_times().user > busy)
+        if not poison.done():
+            strikes.append(rank.kill() if strikes else rank.suspend())
+            eventually(lambda: pool(victim).status == "recovering")
+    with pytest.raises(RankError, match="2 times over this request"):
+        poison.result()
+    assert len(strikes) >= 2 and after.result() == twin.optim_step(**dict(ADAM)).result()
+    assert_identical(state(adapter), state(twin))
+
+
+@pytest.mark.records
+def test_an_idle_adapter_leaves_memory_and_loses_nothing(victim, client):
+    adapter, twin = (client.create_adapter(tiny_model("llama"), rank=4, init="pissa") for _ in range(2))
+    adapter.forward_backward(batch(0))
+    left_memory(adapter)
+    twin.forward_backward(batch(0))
+    for step in range(6):
+        assert train(adapter, batch(step)) == train(twin, batch(step))
+    left_memory(adapter)
+    folder = snapshots(victim, adapter)
+    assert len(list(folder.iterdir())) == 1
+    adapter.delete()
+    eventually(lambda: not folder.exists())
+
+
+def test_a_damaged_snapshot_is_named_and_a_load_mends_the_adapter(victim, client):
+    adapter = client.create_adapter(tiny_model("llama"), rank=4)
+    train(adapter, batch(0))
+    saved, expected = adapter.save().result(), adapter.forward(batch(0)).result()
+    left_memory(adapter)
+    [shard] = snapshots(victim, adapter).glob("*/*.safetensors")
+    shard.write_bytes(shard.read_bytes()[:-4] + b"\1\2\3\4")
+    with pytest.raises(ArtifactError, match="is damaged"):
+        adapter.forward(batch(0)).result()
+    adapter.load(saved)
+    assert adapter.forward(batch(0)).result() == expected
+
+
+def test_a_store_that_refuses_writes_fails_the_save_and_not_the_training(victim, client):
+    adapter = client.create_adapter(tiny_model("llama"), rank=4)
+    obstacles = [snapshots(victim, adapter), victim.server.data_dir / "store" / "tenants" / adapter.info().tenant]
+    for obstacle in obstacles:
+        obstacle.parent.mkdir(parents=True, exist_ok=True)
+        obstacle.touch()
+    with pytest.raises(StorageError, match="Cannot write"):
+        adapter.save().result()
+    assert [train(adapter, batch(step))[1].step for step in range(4)] == [1, 2, 3, 4]
+    assert client.list_checkpoints() == []
+    for obstacle in obstacles:
+        obstacle.unlink()
+    left_memory(adapter)
+    assert state(adapter)["step"] == 4
+
+
+@pytest.mark.records
+def test_quotas_refuse_quickly_and_bind_only_their_tenant(victim):
+    server, model = victim.server, tiny_model("llama")
+    client = Client(server.url, key := server.new_key().key)
+    adapters = [client.create_adapter(model, rank=32, init="pissa") for _ in range(3)]
+    with pytest.raises(QuotaError, match="3 adapters"):
+        client.create_adapter(model, rank=1)
+    with pytest.raises(TooLargeError, match="may queue 600,000"):
+        adapters[0].forward(batch(0, (256,)) * 2400)
+
+    def step(seq):
+        return server.request("POST", f"/v1/adapters/{adapters[0].id}/optim-step?seq={seq}", key, json=dict(ADAM))
+
+    assert [step(seq).status_code for seq in range(2, 15)] == [202] * 12 + [429]
+    assert step(14).headers["Retry-After"] == "1"
+    assert Client(server.url, server.new_key().key).create_adapter(model, rank=1).optim_step(0).result().step == 0
+    assert step(1).status_code == 202, "what all others wait for must get in"
+
+    with pytest.raises(QuotaError, match="of its 40,000,000 bytes"):
+        for _ in range(100):
+            saved = adapters[0].save().result()
+    assert sum(each.size for each in client.list_checkpoints()) <= 40_000_000
+    client.delete_checkpoint(saved)
+    assert adapters[0].save(optimizer=False).result().size < saved.size
+
+
+def test_a_stopped_pool_keeps_its_adapters_for_another_layout_and_refuses_other_weights(victim, client, tmp_path):
+    admin, model = victim.server.admin, Path(shutil.copytree(tiny_model("llama"), tmp_path / "model"))
+    first = admin.start_pool(model, name="movable")
+    with pytest.raises(ConflictError, match="other settings"):
+        admin.start_pool(model, name="movable", tp=2)
+    adapter, doomed = (client.create_adapter("movable", rank=4, init="pissa") for _ in range(2))
+    twin = client.create_adapter(tiny_model("llama"), rank=4, init="pissa")
+    for each in (adapter, twin):
+        train(each, batch(0))
+        each.forward_backward(batch(1)).result()
+    assert admin.stop_pool(first.id).status == "stopped"
+    with pytest.raises(ConflictError, match="is stopped"):
+        adapter.forward(batch(0))
+    doomed.delete()
+    with pytest.raises(NotFoundError):
+        doomed.info()
+
+    admin.start_pool(tiny_model("llama", seed=1), name="movable", wait=False)
+    with pytest.raises(ArtifactError, match="made for other weights"):
+        adapter.forward(batch(0)).result()
+    admin.stop_pool(first.id)
+    assert admin.start_pool(model, name="movable", tp=2).id == first.id
+    assert train(adapter, batch(2))[1].grad_norm == pytest.approx(train(twin, batch(2))[1].grad_norm, rel=1e-4)
+    admin.stop_pool(first.id)
+    eventually(lambda: len(victim.server.processes("ray::RankActor")) == 1)
+
+
+def test_sigterm_snapshots_what_is_unsaved_and_results_and_samplers_expire(victim, client):
+    adapter = client.create_adapter(tiny_model("llama"), rank=4)
+    folder, pending = snapshots(victim, adapter), adapter.forward_backward(batch(0))
+    pending.result()
+    victim.server.process.terminate()
+    assert victim.server.process.wait(120) == 0
+    [index] = folder.glob("*/checkpoint.json")
+    assert "grad" in json.loads(index.read_text())["kinds"]
+    eventually(lambda: not victim.server.processes())
+
+    victim.variables.update(PISSA_RESULT_SECONDS=3, PISSA_SAMPLER_SECONDS=3)
+    victim.start()
+    assert adapter.optim_step(**dict(ADAM)).result().step == 1
+    frozen = Path(client.checkpoint(adapter.sampler().checkpoint).location)
+    eventually(
+        lambda: not frozen.exists() and victim.server.request("GET", f"/v1/futures/{pending.id}").status_code == 404
+    )
+    assert state(adapter)["step"] == 1

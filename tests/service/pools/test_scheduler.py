@@ -1,0 +1,95 @@
+"""The scheduler and the lanes, which need no ranks."""
+
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pissa_serve.service.pools.lanes import Lane, Ticket
+from pissa_serve.service.pools.scheduler import LEAST_CHARGE, Candidate, Scheduler
+
+BUDGET = 1024
+candidates = st.builds(
+    Candidate,
+    item=st.uuids(),
+    tenant=st.sampled_from("abcd"),
+    kind=st.sampled_from(["forward", "forward_backward"]),
+    tokens=st.integers(1, BUDGET),
+    alone=st.booleans(),
+)
+
+
+def serve(scheduler, waiting):
+    chosen, tokens = scheduler.choose(waiting), Counter()
+    for candidate in chosen:
+        tokens[candidate.tenant] += candidate.tokens
+    scheduler.charge(chosen[0].tenant, tokens)
+    return chosen, tokens
+
+
+@given(st.lists(st.lists(candidates, min_size=1, max_size=12, unique=True), max_size=10))
+def test_a_pass_holds_one_kind_within_the_budget_and_leaves_no_usable_room(rounds):
+    scheduler = Scheduler(BUDGET)
+    for waiting in rounds:
+        chosen, tokens = serve(scheduler, waiting)
+        assert len(set(chosen)) == len(chosen) and set(chosen) <= set(waiting)
+        assert len({candidate.kind for candidate in chosen}) == 1 and tokens.total() <= BUDGET
+        if any(candidate.alone for candidate in chosen):
+            assert len(chosen) == 1
+            continue
+        left = [c for c in waiting if c not in chosen and c.kind == chosen[0].kind and not c.alone]
+        assert all(candidate.tokens > BUDGET - tokens.total() for candidate in left)
+
+
+@given(st.lists(st.tuples(st.integers(LEAST_CHARGE, BUDGET), st.integers(1, 20)), min_size=2, max_size=5))
+def test_busy_tenants_get_equal_tokens_whatever_their_sizes_and_their_numbers_of_adapters(tenants):
+    scheduler, served = Scheduler(BUDGET), Counter()
+    waiting = [
+        Candidate(adapter, str(tenant), "forward_backward", tokens, alone=True)
+        for tenant, (tokens, adapters) in enumerate(tenants)
+        for adapter in range(adapters)
+    ]
+    for _ in range(200):
+        served += serve(scheduler, waiting)[1]
+    assert len(served) == len(tenants) and max(served.values()) - min(served.values()) <= BUDGET
+
+
+@given(
+    st.lists(st.lists(candidates, min_size=1, max_size=6), max_size=30), st.lists(candidates, min_size=1, max_size=6)
+)
+def test_no_history_lets_a_flood_starve_a_tenant(history, flood):
+    scheduler = Scheduler(BUDGET)
+    for waiting in history:
+        serve(scheduler, waiting)
+    patient = Candidate(None, "a", "sample", BUDGET)
+    flood = [candidate for candidate in flood if candidate.tenant != "a"]
+    bound = 3 * (2 * BUDGET // LEAST_CHARGE + 1) + 1
+    assert any(patient in serve(scheduler, [*flood, patient])[0] for _ in range(bound))
+
+
+def test_a_newcomer_waits_for_no_pass_of_a_flood_and_has_saved_no_credit():
+    scheduler = Scheduler(BUDGET)
+    flood, small = (Candidate(None, tenant, "forward_backward", BUDGET) for tenant in ("flood", "small"))
+    for _ in range(100):
+        serve(scheduler, [flood])
+    leaders = [serve(scheduler, [flood, small])[0][0].tenant for _ in range(6)]
+    assert leaders[0] == "small" and leaders.count("flood") == 3
+
+
+@given(st.permutations(range(8)))
+def test_a_lane_gives_out_requests_in_order_however_they_arrive(arrivals):
+    lane, ran = Lane("adapter", "tenant", position=-1), []
+    for seq in arrivals:
+        lane.add(Ticket(str(seq), "tenant", "adapter", seq, "forward", 1, 0, False))
+        while ticket := lane.ready:
+            ran.append(ticket.seq)
+            lane.pass_turn(ticket)
+    assert ran == list(range(8))
+
+
+@pytest.mark.parametrize(("kind", "runs"), [("load", False), ("delete", False), ("optim_step", True)])
+def test_only_what_replaces_the_state_waits_for_a_write(kind, runs):
+    lane = Lane("adapter", "tenant", position=0, saves=1)
+    lane.add(Ticket("1", "tenant", "adapter", 1, kind, 0, 0, False))
+    assert bool(lane.ready) == runs

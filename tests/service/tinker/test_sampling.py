@@ -1,0 +1,81 @@
+"""Sampling and scoring through the unmodified SDK, against transformers and PEFT."""
+
+import pickle
+
+import pytest
+import tinker
+import torch
+
+from tests.service.tinker.user import ADAM, assert_close, base_model, batch, logprobs_under, pissa_oracle, train_both
+from tests.service.tinker.wire import datum
+
+PROMPT = [5, 17, 99, 3]
+
+
+def sample(sampler, count=1, prompt=PROMPT, **settings):
+    params = tinker.SamplingParams(**{"max_tokens": 8, "stop": []} | settings)
+    return sampler.sample(tinker.ModelInput.from_ints(prompt), count, params).result().sequences
+
+
+def scores(model, tokens):
+    return logprobs_under(model, [datum(tokens[:-1], target_tokens=tokens[1:])])
+
+
+def test_every_kind_of_sampler_is_frozen_and_agrees_with_peft(user):
+    trainer, oracle = user.pissa_trainer(), pissa_oracle()
+    train_both(trainer, oracle, 0, 1)
+    unnamed, path = trainer.save_weights_and_get_sampling_client().result(), trainer.save_weights_for_sampler("a")
+    named = user.service.create_sampling_client(path.result().path).result()
+    bare = user.service.create_sampling_client(base_model=user.model).result()
+    trainer.forward_backward(batch(2), "cross_entropy")
+    trainer.optim_step(ADAM).result()
+    assert named.get_base_model() == f"{user.model}:peft:pissa"
+    copy = pickle.loads(pickle.dumps(unnamed))
+    for sampler, model in ((unnamed, oracle.model), (copy, oracle.model), (named, oracle.model), (bare, base_model())):
+        (greedy,) = sample(sampler, temperature=0)
+        expected = model.generate(torch.tensor([PROMPT]), max_new_tokens=8, do_sample=False, eos_token_id=None)
+        assert (PROMPT + greedy.tokens, greedy.stop_reason) == (expected[0].tolist(), "length")
+        for drawn in sample(sampler, 3, seed=1):
+            assert_close(drawn.logprobs, scores(model, PROMPT + drawn.tokens)[-8:])
+        first, *rest = sampler.compute_logprobs(tinker.ModelInput.from_ints(PROMPT)).result()
+        assert first is None
+        assert_close(rest, scores(model, PROMPT))
+    copy.holder.close()
+
+
+def test_settings_reach_the_sampler(user):
+    sampler = user.service.create_sampling_client(base_model=user.model).result()
+    (greedy,) = sample(sampler, temperature=0)
+    assert sample(sampler, top_k=1)[0].tokens == sample(sampler, top_p=1e-6)[0].tokens == greedy.tokens
+    seeded = [[each.tokens for each in sample(sampler, 2, seed=seed)] for seed in (1, 1, 2)]
+    assert seeded[0] == seeded[1] != seeded[2]
+    (stopped,) = sample(sampler, temperature=0, stop=[greedy.tokens[2]])
+    assert (stopped.tokens, stopped.stop_reason) == (greedy.tokens[: greedy.tokens.index(greedy.tokens[2]) + 1], "stop")
+    tail = sampler.compute_logprobs(tinker.ModelInput.from_ints(PROMPT), prompt_logprobs_last_n=2).result()
+    assert tail[:2] == [None, None]
+    assert_close(tail[2:], scores(base_model(), PROMPT)[-2:])
+
+
+def test_a_string_stops_a_sample_and_the_tokenizer_loads(user):
+    trainer = user.service.create_lora_training_client("chat", 2).result()
+    tokenizer, sampler = trainer.get_tokenizer(), trainer.save_weights_and_get_sampling_client().result()
+    tokens = sample(sampler, seed=0, max_tokens=40)[0].tokens
+    letter = next(text for text in map(tokenizer.decode, tokens) if text.isascii() and text.isalnum())
+    (stopped,) = sample(sampler, seed=0, max_tokens=40, stop=letter)
+    assert stopped.tokens == tokens[: tokens.index(tokenizer.encode(letter)[0]) + 1]
+
+
+def test_unsupported_options_are_refused_by_name(user):
+    sampler = user.service.create_sampling_client(base_model=user.model).result()
+    stable = user.service.create_sampling_client(base_model=user.model, record_stability_info=True).result()
+    prompt, params = tinker.ModelInput.from_ints(PROMPT), tinker.SamplingParams(max_tokens=1)
+    picture = tinker.ModelInput(chunks=[tinker.types.ImageAssetPointerChunk(format="png", location="x")])
+    for words, future in {
+        "topk_prompt_logprobs": sampler.sample(prompt, 1, params, True, topk_prompt_logprobs=2),
+        "topk_sample_logprobs": sampler.sample(prompt, 1, params, topk_sample_logprobs=2),
+        "stable_reinforce": stable.sample(prompt, 1, params),
+        "image_asset_pointer": sampler.sample(picture, 1, params),
+        "This pool takes 256": sampler.sample(prompt, 1, tinker.SamplingParams(max_tokens=300)),
+    }.items():
+        with pytest.raises(tinker.UnprocessableEntityError, match=words):
+            future.result()
