@@ -47,8 +47,8 @@ class RankActor:
     def open_rendezvous(self, one_node: bool) -> Rendezvous:
         """On the first rank. TCPStore asks DNS about its peers, so ranks on one node meet in a file."""
         if one_node:
-            session = ray._private.worker.global_worker.node.get_session_dir_path()
-            return f"{session}/rendezvous-{uuid.uuid4().hex}"
+            node: Any = ray._private.worker.global_worker.node
+            return f"{node.get_session_dir_path()}/rendezvous-{uuid.uuid4().hex}"
         # Left to itself, TCPStore would listen on every interface.
         host = ray.util.get_node_ip_address()
         listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
@@ -75,12 +75,11 @@ class RankActor:
         threads = max(1, usable_cores() // nodes.count(nodes[self._rank]))
         os.environ["OMP_NUM_THREADS"] = str(threads)
         import torch
-        import torch.distributed as dist
 
+        dist: Any = torch.distributed
         torch.set_num_threads(threads)
         if gpu:
             torch.cuda.set_device(0)  # Ray shows each actor only its own GPU
-        store: dist.Store
         if isinstance(rendezvous, str):
             store = dist.FileStore(rendezvous, self._ranks)
         else:

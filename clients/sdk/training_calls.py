@@ -51,7 +51,7 @@ class TrainingCalls(Connected[Transport]):
 
     def sampler(self, model: Model, checkpoint: CheckpointInfo | str | None = None) -> Sampler[Transport]:
         """Samples from the model's base, or from a checkpoint. It sends nothing."""
-        return Sampler(self._transport, os.fspath(model), checkpoint and _id(checkpoint))
+        return Sampler(self._transport, os.fspath(model), None if checkpoint is None else _id(checkpoint))
 
     @operation
     def list_checkpoints(

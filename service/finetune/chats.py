@@ -115,7 +115,7 @@ def _chat(number: int, row: _Object, columns: Columns) -> Chat:
     pair = bool(columns.prompt_column or columns.answer_column)
     pair = pair or not (columns.messages_column or fields.keys() & _CHATS)
     if pair:
-        choices = [(name,) for name in columns.prompt_column] or [_PROMPTS]
+        choices: list[tuple[str, ...]] = [(name,) for name in columns.prompt_column] or [_PROMPTS]
         parts = [_text(_take(fields, names, "--prompt-column"), "the prompt") for names in choices]
         answer = _take(fields, [columns.answer_column] if columns.answer_column else _ANSWERS, "--answer-column")
         prompt = "\n\n".join(filter(None, parts))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from datetime import datetime
+from typing import Any
 
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
@@ -19,7 +20,7 @@ def start_next(records: JobRecords, cluster: str, capacity: Callable[[], int]) -
     with records.database.locked(PLACES_LOCK) as session:
         if (job := _next(session, _heads(session), limit, ranks)) is None:
             return False
-        attempt = {"attempts": job.attempts + 1, "cluster": cluster, "started": now(), "due": None}
+        attempt: dict[str, Any] = {"attempts": job.attempts + 1, "cluster": cluster, "started": now(), "due": None}
         return change(session, job, status="running", progress={"stage": "planning"}, **attempt)
 
 

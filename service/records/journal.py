@@ -137,7 +137,9 @@ class Journal:
         query = select(*(getattr(RequestRow, name) for name in names)).order_by(RequestRow.number)
         query = query.where(*rules, (RequestRow.status == "queued") | RequestRow.replay)
         rows = self._retried(lambda session: session.execute(query).all())
-        return [Ticket(**row._asdict() | {"adapter": row.adapter or "", "seq": row.seq or 0}) for row in rows]
+        return [
+            Ticket(r.id, r.tenant, r.adapter or "", r.seq or 0, r.kind, r.tokens, r.crashes, r.replay) for r in rows
+        ]
 
     def _conclude(self, tickets: Sequence[Ticket], write: Callable[[Session], None], lock: str = "") -> None:
         if tickets:

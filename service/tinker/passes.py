@@ -33,7 +33,8 @@ class Pass:
 
 
 def read_pass(request: Any) -> Pass:
-    loss, data, columns = _loss(request), [], []
+    data: list[Datum] = []
+    loss, columns = _loss(request), []
     targets_left, chunks_left = MAX_TARGETS, MAX_CHUNKS
     _check_count(len(request.data))
     for index, encoded in enumerate(request.data):
