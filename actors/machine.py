@@ -4,6 +4,8 @@ import math
 import os
 from pathlib import Path
 
+import psutil
+
 from pissa_serve.clients.errors import LayoutError
 
 CORES_RESOURCE = "pissa_cores"
@@ -50,6 +52,12 @@ def logical_cpus() -> int:
 def local_ranks() -> int:
     """`available_ranks()` as an embedded Ray would answer it: the GPUs, or without any the cores."""
     return local_gpus() or usable_cores()
+
+
+def interface_with(address: str) -> str | None:
+    """The name of the network interface that has this address."""
+    interfaces = psutil.net_if_addrs().items()
+    return next((name for name, links in interfaces if any(link.address == address for link in links)), None)
 
 
 def check_fit(ranks: int, *, gpus: int, cpus: int) -> None:

@@ -11,11 +11,13 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
+import psutil
 import ray
 
-from pissa_serve.actors.machine import is_out_of_memory, usable_cores
+from pissa_serve.actors.machine import interface_with, is_out_of_memory, usable_cores
 from pissa_serve.actors.rank_reports import take_reports
 from pissa_serve.clients.errors import PissaError, RankError, RankMemoryError
+from pissa_serve.clients.schemas.pools import RankInfo
 
 # Callers watch for dead and late ranks. A collective may wait long for a peer that reads or uploads a large file.
 COLLECTIVE_TIMEOUT = timedelta(hours=2)
@@ -43,6 +45,18 @@ class RankActor:
 
     def node(self) -> str:
         return str(ray.get_runtime_context().get_node_id())
+
+    def vitals(self) -> RankInfo:
+        import torch
+
+        gpu = torch.cuda.is_initialized()
+        return RankInfo(
+            rank=self._rank,
+            node=self.node()[:8],
+            device=torch.cuda.get_device_name() if gpu else f"CPU × {torch.get_num_threads()}",
+            host_bytes=psutil.Process().memory_info().rss,
+            gpu_bytes=torch.cuda.memory_reserved() if gpu else None,
+        )
 
     def open_rendezvous(self, one_node: bool) -> Rendezvous:
         """On the first rank. TCPStore asks DNS about its peers, so ranks on one node meet in a file."""
@@ -74,6 +88,9 @@ class RankActor:
     def _join(self, nodes: list[str], rendezvous: Rendezvous, gpu: bool) -> None:
         threads = max(1, usable_cores() // nodes.count(nodes[self._rank]))
         os.environ["OMP_NUM_THREADS"] = str(threads)
+        # Left to itself gloo listens where the host's name resolves, which is often on loopback.
+        if interface := interface_with(ray.util.get_node_ip_address()):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         import torch
 
         dist: Any = torch.distributed

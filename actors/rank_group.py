@@ -2,7 +2,8 @@
 
 import time
 import uuid
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, Self
 
@@ -12,8 +13,10 @@ from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from pissa_serve.actors.machine import CORES_RESOURCE, check_fit
+from pissa_serve.actors.placement import bundle_size
 from pissa_serve.actors.rank_actor import Failure, RankActor
 from pissa_serve.clients.errors import JobCancelledError, LayoutError, PissaError, RankError
+from pissa_serve.clients.schemas.pools import RankInfo
 
 POLL_SECONDS = 0.2
 GRACE_SECONDS = 2.0
@@ -28,7 +31,7 @@ def available_ranks() -> int:
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     gpus = sum(node.get("GPU", 0) for node in nodes)
     cores = sum(node.get(CORES_RESOURCE, node.get("CPU", 0)) for node in nodes)
-    return max(1, int(gpus - _held("GPU") if gpus else cores))
+    return max(1, int(gpus - _held("GPU").total() if gpus else cores))
 
 
 def check_cluster_fit(ranks: int) -> None:
@@ -36,15 +39,24 @@ def check_cluster_fit(ranks: int) -> None:
     total = ray.cluster_resources()
     check_fit(ranks, gpus=int(total.get("GPU", 0)), cpus=int(total.get("CPU", 0)))
     resource = "GPU" if "GPU" in total else "CPU"
-    if ranks > total[resource] - (held := _held(resource)):
+    if ranks > total[resource] - (held := _held(resource).total()):
         raise LayoutError(f"{ranks} ranks do not fit: pools hold {held} of the {total[resource]:.0f} {resource}s.")
 
 
-def _held(resource: str) -> int:
-    """What lasting groups have reserved, and waiting would therefore never free."""
-    groups = ray.util.placement_group_table().values()
-    lasting = [group for group in groups if group["name"].startswith(_LASTING) and group["state"] != "REMOVED"]
-    return int(sum(bundle.get(resource, 0) for group in lasting for bundle in group["bundles"].values()))
+def _held(resource: str) -> Counter[str]:
+    """What lasting groups have reserved on each node, and waiting would therefore never free."""
+    held: Counter[str] = Counter()
+    for group in ray.util.placement_group_table().values():
+        if group["name"].startswith(_LASTING) and group["state"] != "REMOVED":
+            for index, bundle in group["bundles"].items():
+                held[group["bundles_to_node_id"][index]] += int(bundle.get(resource, 0))
+    return held
+
+
+def _room(resource: str) -> list[int]:
+    """How many ranks each node could take."""
+    held, nodes = _held(resource), [node for node in ray.nodes() if node["Alive"]]
+    return [int(min(n["Resources"].get(name, 0) for name in (resource, "CPU"))) - held[n["NodeID"]] for n in nodes]
 
 
 class RankGroup:
@@ -52,6 +64,7 @@ class RankGroup:
 
     `worker_factory` is an import path, `package.module:name`; it is called with `args`. While the cluster is busy the
     constructor waits, subject to `cancelled` and `timeout` as in `call`. Use a group from one thread at a time.
+    `together` lists the sizes of groups that should not be split between nodes.
     """
 
     def __init__(
@@ -62,6 +75,7 @@ class RankGroup:
         cancelled: Callable[[], bool] | None = None,
         timeout: float | None = None,
         lasting: bool = False,
+        together: Iterable[int] = (),
     ) -> None:
         check_cluster_fit(ranks)
         gpus = int("GPU" in ray.cluster_resources())
@@ -70,10 +84,12 @@ class RankGroup:
         self.closed = False
         self._actors: list[Any] = []
         name = _LASTING + uuid.uuid4().hex if lasting else ""
-        self._placement = placement_group([{"CPU": 1, "GPU": gpus} for _ in range(ranks)], "PACK", name)
+        size = bundle_size(ranks, together, _room("GPU" if gpus else "CPU"))
+        bundles = [{"CPU": float(size), "GPU": float(size * gpus)} for _ in range(ranks // size)]
+        self._placement = placement_group(bundles, "PACK", name)
         try:
             for rank in range(ranks):
-                bundle = PlacementGroupSchedulingStrategy(self._placement, rank)
+                bundle = PlacementGroupSchedulingStrategy(self._placement, rank // size)
                 options = _RemoteRank.options(num_cpus=1, num_gpus=gpus, scheduling_strategy=bundle)
                 self._actors.append(options.remote(rank, ranks))
             nodes = self._gather([actor.node.remote() for actor in self._actors], cancelled, deadline)
@@ -103,6 +119,9 @@ class RankGroup:
             raise RankError("The ranks have been stopped.")
         calls = [actor.call.remote(method, args) for actor in self._actors]
         return self._gather(calls, cancelled, _deadline(timeout), on_progress)
+
+    def vitals(self, timeout: float) -> tuple[RankInfo, ...]:
+        return tuple(self._gather([actor.vitals.remote() for actor in self._actors], None, _deadline(timeout)))
 
     def close(self) -> None:
         """Stop the ranks and free the placement group."""

@@ -1,15 +1,11 @@
 """Work that the service repeats for as long as it runs."""
 
-import logging
 import threading
 import time
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from pissa_serve.service.redaction import redact
-
-logger = logging.getLogger("ray.serve")
+from pissa_serve.service.logs import logger
 
 
 @contextmanager
@@ -35,5 +31,5 @@ def logged(name: str) -> Iterator[None]:
     try:
         yield
     except Exception:
-        logger.error("The %s will try again after:\n%s", name, redact(traceback.format_exc()))
+        logger.exception("The %s will try again.", name)
         time.sleep(1)

@@ -9,6 +9,8 @@ import ray
 from ray import serve
 
 from pissa_serve.clients.errors import UnavailableError
+from pissa_serve.service.logs import write_logs
+from pissa_serve.service.pools.coordinators import HEAD_NODE
 from pissa_serve.service.redaction import redact
 from pissa_serve.service.settings import Settings
 
@@ -20,17 +22,18 @@ def api_application(settings: Settings) -> Any:
         from pissa_serve.service.api.app import build_app
 
         _confine_replica_listener()
+        write_logs(settings.data_dir / "logs", settings.log_days)
         return build_app(settings)
 
     @serve.deployment(
         name="api",
         num_replicas=settings.api_replicas,
         max_ongoing_requests=1024,
-        ray_actor_options={"num_cpus": 0},
+        ray_actor_options={"num_cpus": 0, "resources": HEAD_NODE},
         health_check_period_s=1,
         graceful_shutdown_wait_loop_s=0.1,
         graceful_shutdown_timeout_s=5,
-        logging_config={"logs_dir": str(settings.data_dir / "logs"), "enable_access_log": False},
+        logging_config={"enable_access_log": False},
     )
     @serve.ingress(build)
     class Api:

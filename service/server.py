@@ -15,6 +15,7 @@ from pissa_serve.clients.schemas.keys import KEY_PREFIX
 from pissa_serve.clients.schemas.layout import Layout
 from pissa_serve.service import data_folder
 from pissa_serve.service.embedded_ray import embedded_ray, external_address
+from pissa_serve.service.logs import write_logs
 from pissa_serve.service.pools.plan import plan_pool
 from pissa_serve.service.records.database import Database
 from pissa_serve.service.records.jobs import JobRecords
@@ -27,6 +28,7 @@ def run_server(settings: Settings) -> None:
     with ExitStack() as stack:
         _check_port(settings.host, settings.port)
         stack.enter_context(data_folder.claim(settings.data_dir))
+        write_logs(settings.data_dir / "logs", settings.log_days)
         settings, key_hint = _with_key(settings)
         open_store(settings.store_location).check_writable()
         plans = [plan_pool(request) for request in settings.pools]
@@ -53,7 +55,9 @@ def run_server(settings: Settings) -> None:
             print(f"The pool for {pool.name} is ready: {Layout(**pool.facts['layout'])}.", flush=True)
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         url = f"http://{host}:{settings.port}"
-        print(f"Serving on {url} (API docs at {url}/docs)\nData is in {settings.data_dir}\n{key_hint}", flush=True)
+        print(
+            f"Serving on {url} (the console; API docs at /docs)\nData is in {settings.data_dir}\n{key_hint}", flush=True
+        )
         try:
             while True:
                 signal.pause()

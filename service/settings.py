@@ -56,6 +56,7 @@ class Settings(BaseSettings):
 
     result_seconds: float = Field(86_400, ge=1, le=1e9)
     sampler_seconds: float = Field(3600, ge=1, le=1e9)
+    log_days: int = Field(7, ge=0, le=36_500)
     drain_seconds: float = Field(30, ge=0, le=1e6)
 
     pools: tuple[PoolRequest, ...] = ()
@@ -89,7 +90,11 @@ class Settings(BaseSettings):
 
 def load_settings(config: Path | None, **flags: Any) -> Settings:
     """A flag that was not given is None."""
-    values = (read_settings(config) if config else {}) | EnvSettingsSource(Settings)()
+    return merge_settings(read_settings(config) if config else {}, **flags)
+
+
+def merge_settings(written: dict[str, Any], **flags: Any) -> Settings:
+    values = written | EnvSettingsSource(Settings)()
     if unknown := values.keys() - Settings.model_fields.keys():  # BaseSettings would take `_env_file` as its own
         raise InvalidRequestError(f"{min(unknown)} is not a known setting.")
     return validated(Settings, values | {name: value for name, value in flags.items() if value is not None})

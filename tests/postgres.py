@@ -14,7 +14,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.missing import missing
 from tests.ray_cluster import eventually
+from tests.s3 import HOST
 
 PASSWORD = f"db-{secrets.token_hex(12)}"
 _chosen = "sqlite"
@@ -64,7 +66,7 @@ def _server():
 
     debian = os.pathsep.join(map(str, sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)))
     if (initdb := shutil.which("initdb") or shutil.which("initdb", path=debian)) is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs a PostgreSQL server: `initdb` was not found")
+        missing("needs a PostgreSQL server: `initdb` was not found")
     folder = Path(_cleanup.enter_context(tempfile.TemporaryDirectory(prefix="pissa-postgres-")))
     (folder / "password").write_text(PASSWORD)
     log = _cleanup.enter_context((folder / "log").open("w"))
@@ -75,14 +77,15 @@ def _server():
         how |= {"user": "nobody", "group": 65534, "extra_groups": []}
     options = ["-D", "data", "-U", "pissa", "--pwfile", "password", "-A", "scram-sha-256", "-E", "UTF8", "--no-sync"]
     assert subprocess.run([initdb, *options], **how).returncode == 0, (folder / "log").read_text()
+    (folder / "data/pg_hba.conf").write_text("host all all samenet scram-sha-256\n")
 
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     # A time zone other than UTC shows any code that relies on it.
-    options = ["-D", "data", "-h", "127.0.0.1", "-p", str(port), "-k", "", "-F", "-N", "300", "--timezone=Asia/Kolkata"]
+    options = ["-D", "data", "-h", HOST, "-p", str(port), "-k", "", "-F", "-N", "300", "--timezone=Asia/Kolkata"]
     process = _cleanup.enter_context(subprocess.Popen([Path(initdb).resolve().with_name("postgres"), *options], **how))
     _cleanup.callback(process.send_signal, signal.SIGQUIT)
-    url = f"postgresql://pissa:{PASSWORD}@127.0.0.1:{port}"
+    url = f"postgresql://pissa:{PASSWORD}@{HOST}:{port}"
 
     def answers():
         assert process.poll() is None, (folder / "log").read_text()

@@ -12,6 +12,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from tests.missing import missing
+
+HOST = os.environ.get("TEST_SERVERS_HOST", "127.0.0.1")
+"""Another than loopback only inside the two-node test's own network namespace."""
 ACCESS_KEY, SECRET_KEY = "test-access-key", "test-secret-key"
 
 
@@ -26,7 +30,7 @@ PORT = _free_port()
 for _name in [name for name in os.environ if name.startswith("AWS_")]:
     del os.environ[_name]
 os.environ.update(
-    AWS_ENDPOINT_URL=f"http://127.0.0.1:{PORT}",
+    AWS_ENDPOINT_URL=f"http://{HOST}:{PORT}",
     AWS_ACCESS_KEY_ID=ACCESS_KEY,
     AWS_SECRET_ACCESS_KEY=SECRET_KEY,
     AWS_DEFAULT_REGION="us-east-1",
@@ -42,7 +46,7 @@ def s3_client(tmp_path_factory):
     import boto3
 
     if (program := shutil.which("minio")) is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs a MinIO server: `minio` is not on PATH")
+        missing("needs a MinIO server: `minio` is not on PATH")
     folder = tmp_path_factory.mktemp("minio")
     settings = {
         "HOME": str(folder),
@@ -51,20 +55,20 @@ def s3_client(tmp_path_factory):
         "MINIO_UPDATE": "off",
         "MINIO_BROWSER": "off",
     }
-    command = [program, "server", "--quiet", "--address", f"127.0.0.1:{PORT}", str(folder / "data")]
+    command = [program, "server", "--quiet", "--address", f"{HOST}:{PORT}", str(folder / "data")]
     with (folder / "log").open("w") as log, subprocess.Popen(command, env=settings, stdout=log, stderr=log) as server:
         try:
             deadline = time.monotonic() + 60
             while not _ready():
                 assert server.poll() is None and time.monotonic() < deadline, (folder / "log").read_text()
                 time.sleep(0.1)
-            yield boto3.Session().client("s3", endpoint_url=f"http://127.0.0.1:{PORT}")
+            yield boto3.Session().client("s3", endpoint_url=f"http://{HOST}:{PORT}")
         finally:
             server.kill()
 
 
 def _ready():
-    connection = http.client.HTTPConnection("127.0.0.1", PORT, timeout=5)
+    connection = http.client.HTTPConnection(HOST, PORT, timeout=5)
     try:
         connection.request("GET", "/minio/health/cluster")
         return connection.getresponse().status == 200
@@ -125,7 +129,7 @@ class _Forwarder(BaseHTTPRequestHandler):
         if fault == "503":
             self.send_error(503)
             return
-        upstream = http.client.HTTPConnection("127.0.0.1", PORT)
+        upstream = http.client.HTTPConnection(HOST, PORT)
         upstream.request(self.command, self.path, body, dict(self.headers))
         answer = upstream.getresponse()
         content = answer.read()

@@ -19,5 +19,10 @@ def run_job(
     Progress counts matrices while decomposing and bytes while writing.
     """
     return produce(
-        plan, lambda stop: RankGroup(plan.layout.ranks, WORKER, plan, cancelled=stop), on_progress, cancelled
+        plan,
+        lambda stop: RankGroup(
+            plan.layout.ranks, WORKER, plan, cancelled=stop, together=(plan.layout.tp, plan.layout.etp)
+        ),
+        on_progress,
+        cancelled,
     )

@@ -86,3 +86,13 @@ class AdapterInfo(Answer):
     metadata: dict[str, str]
     created: datetime
     used: datetime
+
+
+class StepRecord(Answer):
+    step: int
+    loss: float | None = Field(description="Of the passes since the step before, divided by their tokens' weights.")
+    grad_norm: float
+
+
+class History(Answer):
+    steps: tuple[StepRecord, ...] = Field(description="Oldest first. Loading an earlier state drops those after it.")

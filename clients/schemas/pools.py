@@ -46,11 +46,20 @@ class BaseFacts(Answer):
     targets: tuple[str, ...] = Field(description="The projections that an adapter can target, but for `lm_head`.")
 
 
+class RankInfo(Answer):
+    rank: int
+    node: str = Field(description="The start of its Ray node's id.")
+    device: str
+    host_bytes: int = Field(description="Its process's resident memory.")
+    gpu_bytes: int | None = Field(description="What torch has reserved on its GPU.")
+
+
 class PoolState(Answer):
     """What only a running pool knows."""
 
     status: PoolStatus
     error: Problem | None = Field(None, description="Why it failed to start or is recovering.")
+    ranks: tuple[RankInfo, ...] = ()
     queued_requests: int = 0
     adapter_bytes: dict[Tier, int] = Field({}, description="What adapters take on each rank, by tier.")
     micro_batch_tokens: int | None = Field(None, description="Below the setting once a rank has run out of memory.")

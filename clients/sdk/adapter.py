@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pissa_serve.clients.errors import NotFoundError
-from pissa_serve.clients.schemas.adapters import AdapterInfo, LoadRequest
+from pissa_serve.clients.schemas.adapters import AdapterInfo, History, LoadRequest, StepRecord
 from pissa_serve.clients.schemas.base import DType, Item, Schema
 from pissa_serve.clients.schemas.checkpoints import CheckpointInfo, SaveRequest
 from pissa_serve.clients.schemas.init import ExpertFormat
@@ -57,6 +57,11 @@ class Adapter(Connected[Transport]):
     @operation
     def info(self) -> Flow[AdapterInfo]:
         return ask(self._transport, AdapterInfo, "GET", self._path, patient=True)
+
+    @operation
+    def history(self) -> Flow[tuple[StepRecord, ...]]:
+        """The loss and gradient norm of its recent steps, oldest first."""
+        return (yield from ask(self._transport, History, "GET", f"{self._path}/history", patient=True)).steps
 
     @operation
     def forward(

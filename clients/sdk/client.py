@@ -3,6 +3,7 @@
 import os
 import re
 import uuid
+from datetime import date
 from typing import Any, Self
 
 import httpx
@@ -12,6 +13,7 @@ from pissa_serve.clients.schemas.init import InitEstimate, InitRequest
 from pissa_serve.clients.schemas.jobs import JobInfo, JobPage, JobStatus
 from pissa_serve.clients.schemas.keys import KEY_PATTERN, KeyInfo, KeyList, NewKey
 from pissa_serve.clients.schemas.problems import validated
+from pissa_serve.clients.schemas.usage import Usage
 from pissa_serve.clients.sdk.exchange import ask, given, segment
 from pissa_serve.clients.sdk.flows import Awaiting, Blocking, Flow, Retries, Transport, operation
 from pissa_serve.clients.sdk.init_job import InitJob
@@ -54,6 +56,11 @@ class _Calls(TrainingCalls[Transport]):
         return ask(
             self._transport, JobPage, "GET", "/v1/init-jobs", params=given(status=status, limit=limit, after=after)
         )
+
+    @operation
+    def usage(self, *, since: date | str | None = None, until: date | str | None = None) -> Flow[Usage]:
+        """This tenant's work, or for the administrator every tenant's. Both days are included, in UTC."""
+        return ask(self._transport, Usage, "GET", "/v1/usage", params=given(since=since, until=until))
 
     @operation
     def create_key(self, tenant: str) -> Flow[NewKey]:

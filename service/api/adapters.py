@@ -4,7 +4,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query
 
-from pissa_serve.clients.schemas.adapters import AdapterInfo, AdapterRequest, LoadRequest
+from pissa_serve.clients.schemas.adapters import AdapterInfo, AdapterRequest, History, LoadRequest
 from pissa_serve.clients.schemas.base import Name, Page
 from pissa_serve.clients.schemas.checkpoints import SaveRequest
 from pissa_serve.clients.schemas.futures import MAX_SEQ, Receipt
@@ -44,6 +44,12 @@ def list_adapters(
 @router.get("/{adapter_id}")
 def get_adapter(adapter_id: str, caller: Caller, server: Server) -> AdapterInfo:
     return server.adapters.get(caller, adapter_id)
+
+
+@router.get("/{adapter_id}/history")
+def get_adapter_history(adapter_id: str, caller: Caller, server: Server) -> History:
+    """The loss and gradient norm of its recent steps."""
+    return server.adapters.history(caller, adapter_id)
 
 
 @router.delete("/{adapter_id}", status_code=202)

@@ -9,16 +9,30 @@ from fastapi.security import HTTPBearer
 
 from pissa_serve.clients.errors import InvalidRequestError
 from pissa_serve.clients.schemas.problems import ErrorAnswer
-from pissa_serve.service.api import adapters, checkpoints, futures, health, init_jobs, keys, pools, samples
+from pissa_serve.service.api import (
+    adapters,
+    checkpoints,
+    console,
+    futures,
+    health,
+    init_jobs,
+    keys,
+    metrics,
+    pools,
+    samples,
+    usage,
+)
 from pissa_serve.service.api.context import Services
 from pissa_serve.service.api.failures import answer_failures_as_json
 from pissa_serve.service.api.gate import Gate
+from pissa_serve.service.api.request_log import RequestLog
 from pissa_serve.service.background import repeating
 from pissa_serve.service.janitor import sweep
 from pissa_serve.service.jobs.control import InitJobs
 from pissa_serve.service.jobs.dispatcher import Dispatcher
 from pissa_serve.service.jobs.planner import Planner
 from pissa_serve.service.jobs.ray_jobs import RayJobs
+from pissa_serve.service.metrics import Metrics
 from pissa_serve.service.pools.coordinators import Coordinators
 from pissa_serve.service.records.database import Database
 from pissa_serve.service.records.jobs import JobRecords
@@ -34,7 +48,7 @@ from pissa_serve.service.training.intake import Intake
 from pissa_serve.service.training.pools import Pools
 from pissa_serve.service.training.samples import Samples
 
-PUBLIC_PATHS = frozenset({"/healthz", "/readyz", "/docs", "/openapi.json"})
+PUBLIC_PATHS = frozenset({"/healthz", "/readyz", "/docs", "/openapi.json", *console.FILES})
 
 
 def build_app(settings: Settings) -> FastAPI:
@@ -55,6 +69,7 @@ def build_app(settings: Settings) -> FastAPI:
         Checkpoints(database),
         Samples(settings, database, intake),
         Futures(database, coordinators),
+        Metrics(database, coordinators),
     )
 
     @asynccontextmanager
@@ -80,15 +95,17 @@ def build_app(settings: Settings) -> FastAPI:
     app.add_middleware(
         Gate, keys=services.keys, public=PUBLIC_PATHS, links=LINKS, max_body_bytes=settings.max_body_bytes
     )
+    app.add_middleware(RequestLog)
 
     v1 = APIRouter(
         prefix="/v1",
         dependencies=[Depends(HTTPBearer(auto_error=False))],  # for the schema; the gate does the checking
         responses={status: {"model": ErrorAnswer} for status in ("4XX", "5XX")},
     )
-    for routes in (init_jobs, pools, adapters, futures, samples, checkpoints, keys):
+    for routes in (init_jobs, pools, adapters, futures, samples, checkpoints, keys, usage):
         v1.include_router(routes.router)
     app.include_router(v1)
     app.include_router(tinker_router())
-    app.include_router(health.router)
+    for routes in (health, metrics, console):
+        app.include_router(routes.router)
     return app

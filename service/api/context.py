@@ -9,6 +9,7 @@ from pissa_serve.clients.errors import ForbiddenError
 from pissa_serve.clients.schemas.jobs import MAX_PAGE
 from pissa_serve.clients.schemas.keys import KEY_PATTERN
 from pissa_serve.service.jobs.control import InitJobs
+from pissa_serve.service.metrics import Metrics
 from pissa_serve.service.principal import Principal
 from pissa_serve.service.records.database import Database
 from pissa_serve.service.records.keys import Keys
@@ -31,6 +32,7 @@ class Services:
     checkpoints: Checkpoints
     samples: Samples
     futures: Futures
+    metrics: Metrics
 
 
 async def _services(request: Request) -> Services:

@@ -1,8 +1,5 @@
 """Every failure leaves as `{"error": {"code": …, "message": …}}`."""
 
-import logging
-import traceback
-
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from sqlalchemy import exc
@@ -10,13 +7,12 @@ from starlette.exceptions import HTTPException
 
 from pissa_serve.clients.errors import InvalidRequestError, NotFoundError, PissaError, QuotaError, UnavailableError
 from pissa_serve.clients.schemas.problems import ErrorAnswer, Problem, describe_failures
+from pissa_serve.service.logs import logger
 from pissa_serve.service.redaction import redact
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 _NOT_JSON = "The body must be a JSON object, sent with Content-Type: application/json."
 _TOO_DEEP = "The body is nested far deeper than any request."
-
-logger = logging.getLogger("ray.serve")
 
 
 def failure_response(failure: Exception) -> Response:
@@ -53,7 +49,7 @@ def _as_error(failure: Exception) -> PissaError:
         )
     if isinstance(failure, PissaError):
         return failure
-    logger.error("A request failed:\n%s", redact("".join(traceback.format_exception(failure))))
+    logger.error("A request failed.", exc_info=failure)
     if isinstance(failure, exc.OperationalError | exc.TimeoutError):
         return UnavailableError("The server cannot reach its database.")
     return PissaError("The server failed unexpectedly. Its log says why.")

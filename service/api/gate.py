@@ -10,6 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pissa_serve.clients.errors import AuthenticationError, TooLargeError
 from pissa_serve.service.api.failures import failure_response
+from pissa_serve.service.logs import learn
 from pissa_serve.service.records.keys import Keys
 
 
@@ -37,6 +38,7 @@ class Gate:
             request = Request(scope, receive)
             if scope["path"] not in self._public and not scope["path"].startswith(self._links):
                 request.state.principal = await run_in_threadpool(self._keys.authenticate, _key_in(request.headers))
+                learn(tenant=request.state.principal.tenant)
             await self._app(scope, _replay(await self._body(request), receive), watched)
         except ClientDisconnect:
             pass

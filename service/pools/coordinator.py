@@ -1,21 +1,22 @@
 """The Ray actor that runs one pool. It keeps nothing that is not in the records, so it may be killed at any time."""
 
 import asyncio
-import logging
 import queue
 import threading
 import time
-import traceback
 from collections import OrderedDict, defaultdict
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 
 import ray
+from prometheus_client import Metric
 
 from pissa_serve.clients.errors import PissaError
 from pissa_serve.clients.schemas.pools import PoolRequest, PoolState, PoolStatus, Tier
 from pissa_serve.clients.schemas.problems import Problem
 from pissa_serve.service.background import repeating
+from pissa_serve.service.logs import about, logger, write_logs
+from pissa_serve.service.pools import meters
 from pissa_serve.service.pools.engine import Engine
 from pissa_serve.service.pools.passes import SmallerBatches
 from pissa_serve.service.pools.plan import plan_pool
@@ -32,14 +33,14 @@ POLL_SECONDS = 0.01
 MAX_PAUSE_SECONDS = 60
 REMEMBERED = 10_000
 
-logger = logging.getLogger("ray.serve")
-
 
 class Coordinator:
     """Its methods answer at once, on Ray's event loop. The work is done by one thread."""
 
     def __init__(self, settings: Settings, pool: PoolRow) -> None:
         self._settings, self._pool, self._database = settings, pool, Database(settings)
+        write_logs(settings.data_dir / "logs", settings.log_days)
+        meters.start()
         self._request = PoolRequest(**pool.settings)
         self._state = PoolState(status="starting", micro_batch_tokens=self._request.micro_batch_tokens)
         self._tiers: dict[str, Tier] = {}
@@ -77,6 +78,15 @@ class Coordinator:
     async def state(self) -> PoolState:
         return self._state
 
+    async def confirm(self, settings: Settings) -> bool:
+        """Say that it lives. If the service was deployed anew with other settings, it makes way for a successor."""
+        if settings.model_dump(exclude={"pools"}) != self._settings.model_dump(exclude={"pools"}):
+            await self.stop()
+        return True
+
+    async def metrics(self) -> list[Metric]:
+        return list(meters.REGISTRY.collect())
+
     async def tiers(self, adapter_ids: list[str]) -> dict[str, Tier]:
         return {each: tier for each in adapter_ids if (tier := self._tiers.get(each))}
 
@@ -88,7 +98,7 @@ class Coordinator:
     def _run(self) -> None:
         failures = 0
         try:
-            with repeating("pool's watch", TEND_SECONDS, self._check_wanted):
+            with about(pool=self._pool.name), repeating("pool's watch", TEND_SECONDS, self._check_wanted):
                 while not self._stopping.is_set():
                     failures = 0 if self._serve() else failures + 1
                     self._stopping.wait(min(2**failures - 1, MAX_PAUSE_SECONDS))
@@ -123,7 +133,8 @@ class Coordinator:
         return True
 
     def _feed(self, engine: Engine, ranks: Ranks, journal: Journal) -> None:
-        tended, pause = 0.0, 0.0
+        tended, pause, store = 0.0, 0.0, meters.NO_STORE
+        logger.info("The pool has its ranks.")
         while not self._stopping.is_set():
             engine.add(journal.take(_taken(self._announced, pause)))
             if time.monotonic() - tended > TEND_SECONDS:
@@ -131,10 +142,15 @@ class Coordinator:
                 for adapter_id in _taken(self._released, 0):
                     engine.release(adapter_id)
                 engine.tend()
-                store = ranks.call("status")  # which also finds a rank that died while idle
+                before, store = store, ranks.call("status")  # which also finds a rank that died while idle
+                meters.observe_store(before, store)
                 self._tiers, tended = dict(store.tiers), time.monotonic()
                 self._update(
-                    status="ready", error=None, queued_requests=len(journal.open), adapter_bytes=store.used_bytes
+                    status="ready",
+                    error=None,
+                    queued_requests=len(journal.open),
+                    adapter_bytes=store.used_bytes,
+                    ranks=ranks.vitals(),
                 )
             pause = 0.0 if engine.work() else POLL_SECONDS if engine.expecting else TEND_SECONDS
         while not engine.drain():
@@ -155,12 +171,12 @@ class Coordinator:
         if self._stopping.is_set():
             return
         cause = error.cause if isinstance(error, RanksLost) else error
-        logger.error(
-            "The pool for %s is %s:\n%s", self._pool.name, status, redact("".join(traceback.format_exception(cause)))
-        )
+        logger.error("The pool's status is %s.", status, exc_info=cause)
+        meters.recoveries.inc(status == "recovering")
+        meters.observe_store(meters.NO_STORE, meters.NO_STORE)
         problem = Problem(code=getattr(cause, "code", PissaError.code), message=redact(str(cause)))
         self._tiers, recoveries = {}, self._state.recoveries + (status == "recovering")
-        self._update(status=status, error=problem, adapter_bytes={}, recoveries=recoveries, **values)
+        self._update(status=status, error=problem, adapter_bytes={}, ranks=(), recoveries=recoveries, **values)
 
 
 def _taken(items: queue.SimpleQueue[str], seconds: float) -> list[str]:

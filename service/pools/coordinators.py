@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 import ray
+from prometheus_client import Metric
 from ray.exceptions import RayError
 
 from pissa_serve.clients.errors import UnavailableError
@@ -16,6 +17,8 @@ from pissa_serve.service.records.tables import PoolRow
 from pissa_serve.service.settings import Settings
 
 NAMESPACE = "pissa"
+HEAD_NODE = {"node:__internal_head__": 0.001}
+"""The API and the coordinators run there, so that losing a worker costs only its ranks."""
 ANSWER_SECONDS = 5.0
 ABSENT_SECONDS = 0.25
 SILENT_SECONDS = 120
@@ -33,13 +36,13 @@ class Coordinators:
     def supervise(self, pools: Iterable[PoolRow]) -> None:
         """Give every pool that should run a coordinator. One that should not stops by itself."""
         for pool in pools:
-            if not pool.wanted or self._ask(pool.id, "state"):
+            if not pool.wanted or self._ask(pool.id, "confirm", self._settings):
                 self._heard.pop(pool.id, None)
                 continue
             options = {"name": pool.id, "namespace": NAMESPACE, "lifetime": "detached", "get_if_exists": True}
-            actor = _RemoteCoordinator.options(**options, num_cpus=0, max_concurrency=2**16).remote(
-                self._settings, pool
-            )
+            actor = _RemoteCoordinator.options(
+                **options, num_cpus=0, resources=HEAD_NODE, max_concurrency=2**16
+            ).remote(self._settings, pool)
             self._actors[pool.id] = actor
             if time.monotonic() - self._heard.setdefault(pool.id, time.monotonic()) > SILENT_SECONDS:
                 ray.kill(actor)
@@ -68,6 +71,9 @@ class Coordinators:
 
     def tiers(self, pool_id: str, adapter_ids: list[str]) -> dict[str, Tier]:
         return self._ask(pool_id, "tiers", adapter_ids) or {}
+
+    def metrics(self, pool_id: str) -> list[Metric]:
+        return self._ask(pool_id, "metrics") or []
 
     def _ask(self, pool_id: str, method: str, *args: object) -> Any:
         if actor := self._actors.get(pool_id):

@@ -10,6 +10,7 @@ from pissa_serve.actors.training.orders import Work
 from pissa_serve.actors.training.packing import fill
 from pissa_serve.clients.errors import InvalidRequestError, PissaError, RankMemoryError
 from pissa_serve.clients.schemas.training import PassResult
+from pissa_serve.service.pools import meters
 from pissa_serve.service.pools.lanes import Lane, Ticket
 from pissa_serve.service.pools.ranks import Ranks, RanksLost
 from pissa_serve.service.pools.residence import Residence
@@ -22,6 +23,8 @@ class _Progress:
     """A request is cut by its own sizes alone, so that its sums do not depend on who else is waiting."""
 
     pieces: deque[Work]
+    weight: float
+    """The sum of its tokens' absolute weights."""
     results: list[PassResult] = field(default_factory=list)
     seconds: float = 0.0
 
@@ -55,6 +58,10 @@ class Passes:
             ticket.work = ticket.work or self._cut(lane, ticket)
         works: list[Work] = [ticket.work.pieces.popleft() for ticket in tickets]
         backward, start = tickets[0].kind == "forward_backward", time.monotonic()
+        meters.batch_fill.observe(min(1, sum(map(_tokens, works)) / self.pass_tokens))
+        for ticket, work in zip(tickets, works, strict=True):
+            if work.first and not ticket.replay:
+                meters.queue_wait.observe(start - ticket.arrived)
         results = self._call(works, backward)
         seconds, ended = time.monotonic() - start, []
         for lane, ticket, work, result in zip(lanes, tickets, works, results, strict=True):
@@ -65,7 +72,10 @@ class Passes:
                 continue
             progress.results.append(result)
             if work.last:
-                ended.append(Outcome(ticket, _joined(progress.results), changed=backward))
+                whole = _joined(progress.results)
+                point = {"loss": whole.loss, "weight": progress.weight} if backward else None
+                used = {"trained_tokens" if backward else "forward_tokens": ticket.tokens}
+                ended.append(Outcome(ticket, whole, changed=backward, point=point, used=used))
                 lane.pass_turn(ticket, backward, progress.seconds)
         self._journal.finish(ended)
 
@@ -79,7 +89,7 @@ class Passes:
                 self._residence.fail(lane, ticket, result)
                 continue
             values = None if isinstance(result, PissaError) else {"step": result.step}
-            ended.append(Outcome(ticket, result, changed=True, adapter=values))
+            ended.append(Outcome(ticket, result, changed=True, adapter=values, point=dict(result) if values else {}))
             lane.pass_turn(ticket, changed=True)
         self._journal.finish(ended)
 
@@ -103,7 +113,8 @@ class Passes:
             Work(adapter, [request.data[i] for i in group], request.loss, group is groups[0], group is groups[-1])
             for group in groups
         )
-        return _Progress(deque(pieces))
+        weight = sum(sum(map(abs, datum.weights)) if datum.weights else len(datum.tokens) for datum in request.data)
+        return _Progress(deque(pieces), weight)
 
 
 def _tokens(work: Work) -> int:

@@ -7,6 +7,7 @@ from pissa_serve.actors.artifacts.store import open_store
 from pissa_serve.actors.rank_group import RankGroup
 from pissa_serve.clients.errors import PissaError
 from pissa_serve.clients.schemas.manifest import SourceRecord
+from pissa_serve.clients.schemas.pools import RankInfo
 from pissa_serve.service.pools.lanes import Ticket
 from pissa_serve.service.pools.plan import PoolPlan, trainer_settings
 
@@ -38,6 +39,7 @@ class Ranks:
             cancelled=cancelled,
             timeout=max(3600, SLOW_DEADLINES * self._deadline),
             lasting=True,
+            together=(self.settings.layout.tp, self.settings.layout.etp),
         )
         self.base: SourceRecord = self.call("base")
 
@@ -49,6 +51,12 @@ class Ranks:
             if self._group.closed:
                 raise RanksLost(error) from error
             raise
+
+    def vitals(self) -> tuple[RankInfo, ...]:
+        try:
+            return self._group.vitals(self._deadline)
+        except PissaError as error:
+            raise RanksLost(error) from error
 
     def close(self) -> None:
         self._group.close()

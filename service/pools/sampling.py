@@ -10,6 +10,8 @@ from pissa_serve.actors.artifacts.checkpoint_index import read_index
 from pissa_serve.actors.artifacts.store import open_store
 from pissa_serve.actors.training.orders import SampleWork
 from pissa_serve.clients.errors import PissaError
+from pissa_serve.clients.schemas.sampling import SampleResult
+from pissa_serve.service.pools import meters
 from pissa_serve.service.pools.lanes import Ticket
 from pissa_serve.service.pools.payloads import Frozen
 from pissa_serve.service.pools.ranks import Ranks
@@ -88,7 +90,7 @@ class Sampling:
         for ticket in self._running.values():
             served[ticket.tenant] += STEPS * ticket.work.request.num_samples
         results = self._ranks.call("sample", new, STEPS)
-        self._journal.finish(ended + [Outcome(self._running.pop(each), result) for each, result in results.items()])
+        self._journal.finish(ended + [_outcome(self._running.pop(each), result) for each, result in results.items()])
         return served
 
     def _admitted(self, lead: Callable[[str], int], served: Counter[str]) -> Iterator[Ticket]:
@@ -108,4 +110,12 @@ class Sampling:
                 self._waiting[tenant] = queue
             ticket.work = self._journal.payload(ticket)
             served[tenant] += len(ticket.work.request.prompt)
+            meters.queue_wait.observe(time.monotonic() - ticket.arrived)
             yield ticket
+
+
+def _outcome(ticket: Ticket, result: SampleResult | PissaError) -> Outcome:
+    if isinstance(result, PissaError):
+        return Outcome(ticket, result)
+    sampled = sum(len(sample.tokens) for sample in result.samples)
+    return Outcome(ticket, result, used={"prompt_tokens": len(ticket.work.request.prompt), "sampled_tokens": sampled})

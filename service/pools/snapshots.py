@@ -1,6 +1,5 @@
 """Snapshots bound the replay after a crash, and let the log be trimmed."""
 
-import logging
 import time
 from collections.abc import Callable
 from typing import Any
@@ -8,14 +7,13 @@ from typing import Any
 from pissa_serve.actors.artifacts.checkpoint_index import CheckpointIndex
 from pissa_serve.clients.errors import PissaError
 from pissa_serve.clients.schemas.pools import PoolRequest
+from pissa_serve.service.logs import about, logger
 from pissa_serve.service.pools.lanes import Lane
 from pissa_serve.service.pools.writes import Writes
 from pissa_serve.service.records.journal import Journal
-from pissa_serve.service.redaction import redact
 from pissa_serve.service.settings import Settings
 
 RETRY_SECONDS = 10
-logger = logging.getLogger("ray.serve")
 
 
 class Snapshots:
@@ -42,7 +40,8 @@ class Snapshots:
                     lane, {name: stored[name] for name in ("snapshot", "snapshot_seq", "size")}
                 )
                 return
-            logger.error("A snapshot of %s failed, and will be tried again: %s", lane.id, redact(str(stored)))
+            with about(tenant=lane.tenant, adapter=lane.id):
+                logger.error("A snapshot failed, and will be tried again: %s", stored)
             lane.unsaved_requests += requests * lane.resident
             lane.unsaved_seconds += seconds
             lane.snapshot_after = time.monotonic() + RETRY_SECONDS

@@ -22,6 +22,8 @@ CONNECTIONS = 16
 """The most that one process opens."""
 CONNECT_SECONDS = 10
 _SERVER_LOCK = 2**32  # above those that names give
+_MIGRATIONS = str(Path(__file__).with_name("migrations"))
+_TOO_NEW = "The database was written by a newer release of pissa-serve"
 _DRIVERS = {"postgres": "postgresql+psycopg", "postgresql": "postgresql+psycopg"}
 
 
@@ -70,7 +72,7 @@ class Database:
         from alembic import command, config, util
 
         options = config.Config()
-        options.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
+        options.set_main_option("script_location", _MIGRATIONS.replace("%", "%%"))
         try:
             with self._opening(), self.engine.begin() as connection:
                 if self._sqlite:
@@ -78,9 +80,20 @@ class Database:
                 options.attributes["connection"] = connection
                 command.upgrade(options, "head")
         except util.CommandError as error:
-            raise UnavailableError(f"The database was written by a newer release of pissa-serve: {error}") from None
+            raise UnavailableError(f"{_TOO_NEW}: {error}") from None
         finally:
             self.engine.dispose()
+
+    def is_current(self) -> bool:
+        """Whether `migrate` would have nothing to do. It changes nothing."""
+        from alembic import migration, script
+
+        with self._opening(), self.engine.connect() as connection:
+            found = migration.MigrationContext.configure(connection).get_current_revision()
+        known = [each.revision for each in script.ScriptDirectory(_MIGRATIONS).walk_revisions()]
+        if found and found not in known:
+            raise UnavailableError(f"{_TOO_NEW}: its schema is {found}.")
+        return found == known[0]
 
     @contextmanager
     def _opening(self) -> Iterator[None]:

@@ -8,8 +8,9 @@ from sqlalchemy.orm import Session
 
 from pissa_serve.clients.errors import NotFoundError, TooManyRequestsError
 from pissa_serve.clients.schemas.jobs import UNFINISHED, JobInfo, JobPage, JobStatus
+from pissa_serve.service.logs import about, logger
 from pissa_serve.service.principal import Principal
-from pissa_serve.service.records import quotas
+from pissa_serve.service.records import quotas, usage
 from pissa_serve.service.records.database import Database, find, newest_first
 from pissa_serve.service.records.tables import JobRow, now, visible
 from pissa_serve.service.settings import Settings
@@ -117,7 +118,14 @@ def change(session: Session, row: JobRow, *, add_log: str = "", **values: Any) -
     if add_log:
         values["log"] = JobRow.log + add_log.replace("\0", "")  # which PostgreSQL cannot store
     unmoved = (JobRow.id == row.id, JobRow.status == row.status, JobRow.attempts == row.attempts)
-    return session.connection().execute(update(JobRow).where(*unmoved).values(values)).rowcount == 1
+    changed = session.connection().execute(update(JobRow).where(*unmoved).values(values)).rowcount == 1
+    if changed and (status := values.get("status")):
+        with about(tenant=row.tenant, job=row.id):
+            logger.info("The job's status is %s.", status)
+        if row.status == "running" and row.started:
+            seconds = max(0, (now() - row.started).total_seconds())
+            usage.add(session, row.tenant, "", {"jobs": int(status != "queued"), "job_seconds": seconds})
+    return changed
 
 
 def _with_key(session: Session, tenant: str, key: str | None) -> JobRow | None:

@@ -1,22 +1,23 @@
 """The log as a coordinator reads and writes it. Every write can be repeated, so each is retried until it succeeds."""
 
-import logging
 import time
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from sqlalchemy import ColumnElement, select, update
+from sqlalchemy import ColumnElement, bindparam, select, update
 from sqlalchemy.exc import OperationalError
 from sqlalchemy.orm import Session
 
 from pissa_serve.clients.errors import ConflictError, NotFoundError, PissaError
 from pissa_serve.clients.schemas.base import Answer
 from pissa_serve.clients.schemas.problems import Problem
+from pissa_serve.service.logs import about, logger
 from pissa_serve.service.pools.lanes import Lane, Ticket
 from pissa_serve.service.pools.payloads import PAYLOADS
-from pissa_serve.service.records import quotas
+from pissa_serve.service.records import history, quotas, usage
 from pissa_serve.service.records.database import Database
 from pissa_serve.service.records.tables import AdapterRow, CheckpointRow, PoolRow, RequestRow, now
 from pissa_serve.service.records.views import adapter_info, checkpoint_info
@@ -25,7 +26,8 @@ from pissa_serve.service.settings import Settings
 
 BATCH = 500
 Result = TypeVar("Result")
-logger = logging.getLogger("ray.serve")
+_ANSWER = update(RequestRow).where(RequestRow.id == bindparam("request"), RequestRow.status == "queued")
+_ADVANCE = update(AdapterRow).where(AdapterRow.id == bindparam("adapter"), AdapterRow.position < bindparam("seq"))
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,10 @@ class Outcome:
     """Whether rebuilding the adapter needs it."""
     adapter: dict[str, Any] | None = None
     """New values for the adapter's record."""
+    point: dict[str, Any] | None = None
+    """For the adapter's history."""
+    used: dict[str, int] | None = None
+    """For the tenant's usage."""
 
 
 class Journal:
@@ -72,10 +78,18 @@ class Journal:
         fresh = [outcome for outcome in outcomes if not outcome.ticket.replay]
 
         def write(session: Session) -> None:
+            used: dict[str, Counter[str]] = defaultdict(Counter)
             for outcome in fresh:
-                _finish(session, outcome)
+                if _finish(session, outcome) and outcome.used:
+                    used[outcome.ticket.tenant].update(outcome.used)
+            for tenant, amounts in used.items():
+                usage.add(session, tenant, self._pool.id, amounts)
 
         self._conclude([outcome.ticket for outcome in fresh], write)
+        for outcome in fresh:
+            if isinstance(outcome.result, PissaError):
+                with about(tenant=outcome.ticket.tenant, future=outcome.ticket.id):
+                    logger.warning("A request failed: %s", outcome.result)
 
     def finish_start(self, ticket: Ticket, values: dict[str, Any]) -> None:
         """A creation or a load, whose state is now in the adapter's seed or snapshot."""
@@ -84,7 +98,7 @@ class Journal:
             _change_adapter(session, ticket.adapter, values | {"position": ticket.seq, "snapshot_seq": ticket.seq})
             row = _adapter(session, ticket.adapter)
             row.status = "ready" if row.status == "creating" else row.status
-            _finish(session, Outcome(ticket, adapter_info(row, self._pool.name, "device")))
+            _finish(session, Outcome(ticket, adapter_info(row, self._pool.name, "device"), point={"step": row.step}))
 
         self._conclude([ticket], write, lock=ticket.tenant)
 
@@ -157,7 +171,7 @@ class Journal:
                 with scope as session:
                     return action(session)
             except OperationalError as error:
-                logger.error("The pool waits for its database: %s", redact(str(error.orig)))
+                logger.error("The pool waits for its database: %s", error.orig)
                 time.sleep(1)
 
 
@@ -169,6 +183,7 @@ def end_adapter(session: Session, adapter_id: str, model: str, error: PissaError
     session.execute(queued.where(RequestRow.kind == "delete").values(_ending(adapter_info(row, model))))
     session.execute(queued.values(_ending(error or NotFoundError(f"The adapter {adapter_id} was deleted."))))
     _trim(session, adapter_id)
+    history.trim(session, adapter_id)
 
 
 def _adapter(session: Session, adapter_id: str) -> AdapterRow:
@@ -183,18 +198,24 @@ def _ending(result: Answer | PissaError | None, changed: bool = False) -> dict[s
     return values | {"status": "succeeded", "result": result and result.model_dump_json().encode()}
 
 
-def _finish(session: Session, outcome: Outcome) -> None:
-    ticket, requests = outcome.ticket, update(RequestRow).where(RequestRow.status == "queued")
-    session.connection().execute(requests.where(RequestRow.id == ticket.id), _ending(outcome.result, outcome.changed))
+def _finish(session: Session, outcome: Outcome) -> bool:
+    """False if the request had its answer already."""
+    ticket, connection = outcome.ticket, session.connection()
+    if not connection.execute(_ANSWER, {"request": ticket.id, **_ending(outcome.result, outcome.changed)}).rowcount:
+        return False
     if ticket.adapter:
-        behind = update(AdapterRow).where(AdapterRow.id == ticket.adapter, AdapterRow.position < ticket.seq)
-        session.connection().execute(behind, {"position": ticket.seq, **(outcome.adapter or {})})
+        values = {"adapter": ticket.adapter, "seq": ticket.seq, "position": ticket.seq, **(outcome.adapter or {})}
+        connection.execute(_ADVANCE, values)
+    if outcome.point is not None:
+        history.add(session, ticket.adapter, ticket.seq, outcome.point)
+    return True
 
 
 def _change_adapter(session: Session, adapter_id: str, values: dict[str, Any]) -> None:
     session.execute(update(AdapterRow).where(AdapterRow.id == adapter_id).values(values))
     if "snapshot_seq" in values:
         _trim(session, adapter_id, RequestRow.seq <= values["snapshot_seq"])
+        history.trim(session, adapter_id, values["snapshot_seq"])
 
 
 def _trim(session: Session, adapter_id: str, *rules: ColumnElement[bool]) -> None:

@@ -27,9 +27,12 @@ def check_storage(session: Session, settings: Settings, tenant: str, adding: int
         )
 
 
+def adapter_count(session: Session, tenant: str) -> int:
+    return session.scalar(select(func.count()).where(AdapterRow.tenant == tenant, AdapterRow.status != "deleted")) or 0
+
+
 def check_adapters(session: Session, settings: Settings, tenant: str) -> None:
-    held = session.scalar(select(func.count()).where(AdapterRow.tenant == tenant, AdapterRow.status != "deleted"))
-    if (held or 0) >= settings.max_adapters:
+    if (held := adapter_count(session, tenant)) >= settings.max_adapters:
         raise QuotaError(f"{tenant} has {held:,} adapters, the most that is allowed. Delete one.")
 
 

@@ -10,6 +10,7 @@ from sqlalchemy import (
     ColumnElement,
     DateTime,
     Dialect,
+    Double,
     Index,
     Integer,
     MetaData,
@@ -222,3 +223,33 @@ class RequestRow(Owned):
     result: Mapped[bytes | None]
     payload: Mapped[bytes | None] = mapped_column(deferred=True)
     """Kept while it is queued or may be replayed."""
+
+
+class PointRow(Base):
+    """What one request adds to its adapter's history."""
+
+    __tablename__ = "points"
+
+    adapter: Mapped[str] = mapped_column(String(64), primary_key=True)
+    seq: Mapped[int] = mapped_column(BigInteger, primary_key=True)
+    loss: Mapped[float | None] = mapped_column(Double)
+    weight: Mapped[float | None] = mapped_column(Double)
+    step: Mapped[int | None] = mapped_column(BigInteger)
+    grad_norm: Mapped[float | None] = mapped_column(Double)
+
+
+class UsageRow(Base):
+    """Each pool has rows of its own, so that their coordinators never wait for each other."""
+
+    __tablename__ = "usage"
+
+    tenant: Mapped[str] = mapped_column(String(64), primary_key=True)
+    pool: Mapped[str] = mapped_column(String(64), primary_key=True)
+    """Empty for init jobs."""
+    day: Mapped[str] = mapped_column(String(10), primary_key=True)
+    trained_tokens: Mapped[int] = mapped_column(BigInteger)
+    forward_tokens: Mapped[int] = mapped_column(BigInteger)
+    prompt_tokens: Mapped[int] = mapped_column(BigInteger)
+    sampled_tokens: Mapped[int] = mapped_column(BigInteger)
+    jobs: Mapped[int] = mapped_column(BigInteger)
+    job_seconds: Mapped[float] = mapped_column(Double)

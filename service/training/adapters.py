@@ -8,7 +8,7 @@ from sqlalchemy.orm import Session
 from pissa_serve.actors.models.projection import HEAD
 from pissa_serve.actors.training.orders import check_data
 from pissa_serve.clients.errors import ConflictError, NotFoundError
-from pissa_serve.clients.schemas.adapters import AdapterInfo, AdapterRequest, LoadRequest
+from pissa_serve.clients.schemas.adapters import AdapterInfo, AdapterRequest, History, LoadRequest
 from pissa_serve.clients.schemas.base import Page, Schema
 from pissa_serve.clients.schemas.checkpoints import SaveRequest
 from pissa_serve.clients.schemas.futures import Kind
@@ -18,7 +18,7 @@ from pissa_serve.clients.schemas.training import AdamSettings, ForwardRequest, P
 from pissa_serve.service.pools.coordinators import Coordinators
 from pissa_serve.service.pools.payloads import Nothing
 from pissa_serve.service.principal import Principal
-from pissa_serve.service.records import quotas
+from pissa_serve.service.records import history, quotas
 from pissa_serve.service.records.database import Database, find, newest_first
 from pissa_serve.service.records.journal import end_adapter
 from pissa_serve.service.records.pools import PoolRecords
@@ -120,6 +120,11 @@ class Adapters:
 
     def get(self, principal: Principal, adapter_id: str) -> AdapterInfo:
         return self._infos([self.row(principal, adapter_id)])[0]
+
+    def history(self, principal: Principal, adapter_id: str) -> History:
+        row = self.row(principal, adapter_id)
+        with self._database.transaction() as session:
+            return history.read(session, row.id)
 
     def page(self, principal: Principal, name: str | None, limit: int, after: str | None) -> Page[AdapterInfo]:
         query = visible(AdapterRow, principal).where(AdapterRow.status != "deleted")

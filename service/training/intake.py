@@ -11,6 +11,7 @@ from sqlalchemy.orm import Session
 from pissa_serve.clients.errors import ConflictError, NotFoundError
 from pissa_serve.clients.schemas.base import Schema
 from pissa_serve.clients.schemas.futures import Kind
+from pissa_serve.service.logs import learn
 from pissa_serve.service.pools.coordinators import Coordinators
 from pissa_serve.service.records import quotas
 from pissa_serve.service.records.database import Database
@@ -80,6 +81,7 @@ class Intake:
                 payload=text if entry.payload is request else entry.payload.model_dump_json().encode(),
             )
             session.add(row)
+        learn(future=row.id, adapter=row.adapter)
         self._coordinators.announce(row.pool, row.id)
         return row
 

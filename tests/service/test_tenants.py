@@ -12,6 +12,7 @@ from tests.tiny_models import tiny_model
 pytestmark = pytest.mark.records
 DATUM = {"tokens": [1, 2], "targets": [2, 3]}
 OWNED, LISTING, OWN, SHARED, ADMINS = "404", "an empty list", "refused for what it names", "200", "403"
+ITS_OWN = "only its own figures"
 ROUTES = {
     "POST /v1/init-jobs": OWN,
     "POST /v1/init-jobs/dry-run": OWN,
@@ -25,6 +26,7 @@ ROUTES = {
     "POST /v1/adapters": OWN,
     "GET /v1/adapters": LISTING,
     "GET /v1/adapters/{adapter_id}": OWNED,
+    "GET /v1/adapters/{adapter_id}/history": OWNED,
     "POST /v1/adapters/{adapter_id}/forward": OWNED,
     "POST /v1/adapters/{adapter_id}/forward-backward": OWNED,
     "POST /v1/adapters/{adapter_id}/optim-step": OWNED,
@@ -41,6 +43,7 @@ ROUTES = {
     "GET /v1/pools/{pool_id}": SHARED,
     "POST /v1/pools": ADMINS,
     "DELETE /v1/pools/{pool_id}": ADMINS,
+    "GET /v1/usage": ITS_OWN,
     "GET /v1/keys": ADMINS,
     "POST /v1/keys": ADMINS,
     "DELETE /v1/keys/{key_id}": ADMINS,
@@ -97,6 +100,8 @@ def test_every_route_wants_a_key_and_hides_other_tenants_things(server, alice):
         answer = server.request(method, path, stranger.key, json=body)
         if expected == LISTING:
             assert list(answer.json().values()) == [[], None], route
+        elif expected == ITS_OWN:
+            assert [row["tenant"] for row in answer.json()["tenants"]] == [stranger.tenant]
         elif expected == OWN:
             assert answer.status_code == (403 if "init-jobs" in route else 404), route
         else:

@@ -59,7 +59,6 @@ def test_both_loops_learn_side_by_side(user, tmp_path, monkeypatch):
             running.result()
 
     losses, rewards = logged(tmp_path / "sl", "train_mean_nll"), logged(tmp_path / "rl", "reward/total")
-    print("FIGURES", losses, rewards)
     assert losses[-1] < losses[0] / 2
     assert sum(rewards[-2:]) > sum(rewards[:2])
     final = checkpoint_utils.get_last_checkpoint(supervised.log_path)

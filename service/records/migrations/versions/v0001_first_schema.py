@@ -134,6 +134,29 @@ def upgrade() -> None:
         sa.Index("ix_requests_finished", "finished"),
     )
     op.create_table(
+        "points",
+        sa.Column("adapter", sa.String(64), nullable=False),
+        sa.Column("seq", sa.BigInteger, nullable=False),
+        sa.Column("loss", sa.Double),
+        sa.Column("weight", sa.Double),
+        sa.Column("step", sa.BigInteger),
+        sa.Column("grad_norm", sa.Double),
+        sa.PrimaryKeyConstraint("adapter", "seq", name="pk_points"),
+    )
+    op.create_table(
+        "usage",
+        sa.Column("tenant", sa.String(64), nullable=False),
+        sa.Column("pool", sa.String(64), nullable=False),
+        sa.Column("day", sa.String(10), nullable=False),
+        sa.Column("trained_tokens", sa.BigInteger, nullable=False),
+        sa.Column("forward_tokens", sa.BigInteger, nullable=False),
+        sa.Column("prompt_tokens", sa.BigInteger, nullable=False),
+        sa.Column("sampled_tokens", sa.BigInteger, nullable=False),
+        sa.Column("jobs", sa.BigInteger, nullable=False),
+        sa.Column("job_seconds", sa.Double, nullable=False),
+        sa.PrimaryKeyConstraint("tenant", "pool", "day", name="pk_usage"),
+    )
+    op.create_table(
         "tinker_sessions",
         *_owned("tinker_sessions"),
         sa.Column("labels", sa.JSON, nullable=False),

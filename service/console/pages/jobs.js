@@ -1,0 +1,94 @@
+// The list of init jobs, and one job.
+
+import { get, post, text } from "../api.js";
+import { h } from "../dom.js";
+import { bytes, count, duration, layout, moment, number } from "../format.js";
+import { live } from "../live.js";
+import { alert, badge, button, card, columns, facts, link, note, pager, row, stack, table } from "../parts.js";
+import { files } from "./files.js";
+import { jobForm } from "./job_form.js";
+import { spectra } from "./spectra.js";
+
+const unfinished = (job) => ["queued", "running"].includes(job.status);
+
+export function jobsPage(after) {
+  const cells = {
+    Job: (job) => link("jobs", job.id),
+    Status: (job) => badge(job.status),
+    Model: (job) => job.model,
+    Rank: (job) => job.rank,
+    Tenant: (job) => job.tenant,
+    Submitted: (job) => moment(job.created),
+    Progress: progress,
+  };
+  const draw = ({ jobs, next }) => [table(jobs, cells, "No init jobs yet."), pager("jobs", after, next)];
+  return stack(h("h1", {}, "Init jobs"), jobForm(), card("Jobs", live(() => get("init-jobs", { after }), draw)));
+}
+
+export function jobPage(id) {
+  const [path, outcome] = [`init-jobs/${id}`, stack()];
+  const cancel = button("Cancel", outcome, () => post(`${path}/cancel`));
+  const load = async () => ({ job: await get(path), log: await text(`${path}/logs`) });
+  const draw = ({ job, log }) => [
+    h("div", { class: "row spread" }, row(h("h1", {}, job.model), badge(job.status)), unfinished(job) && cancel),
+    outcome,
+    job.error && alert(job.error.message),
+    card(
+      null,
+      facts({
+        Job: job.id,
+        Tenant: job.tenant,
+        Rank: job.rank,
+        Submitted: moment(job.created),
+        Attempts: job.attempts,
+        Time: job.started && job.finished && duration((new Date(job.finished) - new Date(job.started)) / 1000),
+        Progress: progress(job),
+      }),
+    ),
+    job.status === "succeeded" && live(() => get(`${path}/manifest`), (manifest) => results(job, manifest), () => true),
+    card("Log", h("pre", {}, log || "Nothing has been logged.")),
+  ];
+  return live(load, draw, ({ job }) => !unfinished(job));
+}
+
+function progress(job) {
+  if (!job.progress) return null;
+  const { stage, done, total } = job.progress;
+  return row(h("progress", total ? { value: done, max: total } : {}), stage);
+}
+
+function results(job, manifest) {
+  const size = Object.values(manifest.files).reduce((sum, file) => sum + file.size, 0);
+  const stages = Object.entries(manifest.seconds).map(([stage, seconds]) => [stage, duration(seconds)]);
+  return [
+    spectra(manifest.matrices),
+    columns(
+      verification(manifest.verification),
+      card(
+        "Decomposition",
+        facts({ Matrices: count(manifest.matrices.length), Layout: layout(manifest.layout), Written: bytes(size) }),
+        facts(Object.fromEntries(stages)),
+      ),
+    ),
+    card(
+      "Files",
+      note("They are at ", h("code", {}, job.output), "."),
+      note("To copy them all and check their hashes: ", h("code", {}, `pissa jobs download ${job.id} FOLDER`)),
+      files(`init-jobs/${job.id}`, { "manifest.json": {}, ...manifest.files }),
+    ),
+  ];
+}
+
+function verification(result) {
+  if (!result) return card("Verification", note("This job ran without verification."));
+  return card(
+    row(h("h2", {}, "Verification"), badge(result.mean_error <= result.limit ? "passed" : "failed")),
+    facts({
+      "Mean error": number(result.mean_error),
+      Largest: number(result.max_error),
+      [`${result.dtype}'s own noise`]: number(result.noise),
+      Limit: number(result.limit),
+    }),
+    note(`Log-probabilities of residual + adapter against the source: ${result.tokens} tokens, by ${result.verifier}.`),
+  );
+}

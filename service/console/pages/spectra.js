@@ -1,0 +1,70 @@
+// What the singular values say about the choice of a rank.
+
+import { heatMap, lineChart } from "../charts.js";
+import { h, show } from "../dom.js";
+import { percent } from "../format.js";
+import { card, columns, note, stack } from "../parts.js";
+
+/** A projection's name without its layer. Experts count as one. */
+function projection({ name, expert }) {
+  const kind = name.includes("shared_expert") ? "shared " : expert == null ? "" : "expert ";
+  return kind + name.split(".").pop();
+}
+
+/** The share of the matrix's energy that each rank from 1 holds. The manifest gives it for the highest. */
+function energies({ singular_values: values, energy }) {
+  let sum = 0;
+  return values.map((value) => (sum += value * value)).map((partial) => (sum ? (energy * partial) / sum : 0));
+}
+
+function meanCurve(curves) {
+  const length = curves.reduce((least, curve) => Math.min(least, curve.length), Infinity);
+  return Array.from({ length }, (_, i) => curves.reduce((sum, curve) => sum + curve[i], 0) / curves.length);
+}
+
+const mapValues = (map, change) => new Map([...map].map(([name, value]) => [name, change(value)]));
+const heading = (title, control) => h("div", { class: "row spread" }, h("h2", {}, title), control);
+
+export function spectra(matrices) {
+  const layerOf = (matrix) => matrix.layer ?? 0;
+  const layers = [...new Set(matrices.map(layerOf))].sort((a, b) => a - b);
+  const [values, captured] = [stack(), stack()];
+  const options = [h("option", { value: "" }, "Mean of all layers"), layers.map((n) => h("option", { value: n }, `Layer ${n}`))];
+  const picker = h("select", { "aria-label": "Layer", change: drawCurves }, options);
+
+  function drawCurves() {
+    const chosen = matrices.filter((matrix) => picker.value === "" || layerOf(matrix) === Number(picker.value));
+    const series = (curve) =>
+      mapValues(Map.groupBy(chosen, projection), (group) => meanCurve(group.map(curve)).map((y, i) => [i + 1, y]));
+    show(values, lineChart("Singular values", "Component", series((matrix) => matrix.singular_values)));
+    show(captured, lineChart("Energy against rank", "Rank", series(energies), percent));
+  }
+
+  drawCurves();
+  return [
+    columns(card(heading("Singular values", picker), values), card(heading("Energy captured against rank"), captured)),
+    byLayer(mapValues(Map.groupBy(matrices, projection), (group) => Map.groupBy(group, layerOf))),
+  ];
+}
+
+function byLayer(groups) {
+  const curves = mapValues(groups, (layers) => mapValues(layers, (group) => meanCurve(group.map(energies))));
+  const all = [...curves.values()].flatMap((layers) => [...layers.values()]);
+  const [highest, largest] = [Math.max(...all.map((c) => c.length)), Math.max(...all.map((c) => c.at(-1)))];
+  const [map, reading] = [stack(), h("output")];
+  const slider = h("input", { type: "range", min: 1, max: highest, value: highest, "aria-label": "Rank", input: draw });
+
+  function draw() {
+    const atRank = (curve) => curve[Math.min(slider.valueAsNumber, curve.length) - 1];
+    const mean = all.reduce((sum, curve) => sum + atRank(curve), 0) / all.length;
+    show(reading, `Rank ${slider.value} holds ${percent(mean)} on average`);
+    show(map, heatMap("Energy by layer", "Layer", mapValues(curves, (row) => mapValues(row, atRank)), largest, percent));
+  }
+
+  draw();
+  return card(
+    heading("Energy captured by layer and projection", h("div", { class: "row" }, reading, slider)),
+    map,
+    note(`Energy is the share of a matrix's squared Frobenius norm. The fullest colour is ${percent(largest)}.`),
+  );
+}

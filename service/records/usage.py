@@ -1,0 +1,50 @@
+"""Counts tenants' work by day, in the transaction that records the work."""
+
+from collections.abc import Mapping
+from datetime import date
+from typing import Any
+
+from sqlalchemy import ColumnElement, func, select, text
+from sqlalchemy.orm import Session
+
+from pissa_serve.clients.schemas.usage import TenantUsage, Usage, Work
+from pissa_serve.service.principal import ADMIN, Principal
+from pissa_serve.service.records import quotas
+from pissa_serve.service.records.tables import KeyRow, UsageRow, now
+
+_METERS = tuple(Work.model_fields)
+# SQLite and PostgreSQL share this syntax, while SQLAlchemy has a construct for each.
+_ADD = text(
+    f"INSERT INTO usage (tenant, pool, day, {', '.join(_METERS)}) "
+    f"VALUES (:tenant, :pool, :day, {', '.join(f':{name}' for name in _METERS)}) ON CONFLICT (tenant, pool, day) "
+    f"DO UPDATE SET {', '.join(f'{name} = usage.{name} + excluded.{name}' for name in _METERS)}"
+)
+
+
+def add(session: Session, tenant: str, pool: str, amounts: Mapping[str, float]) -> None:
+    key = {"tenant": tenant, "pool": pool, "day": now().date().isoformat()}
+    session.connection().execute(_ADD, {**key, **dict.fromkeys(_METERS, 0), **amounts})
+
+
+def totals(session: Session, by: Any, *rules: ColumnElement[bool]) -> dict[str, Work]:
+    query = select(by, *(func.sum(getattr(UsageRow, name)).label(name) for name in _METERS)).where(*rules).group_by(by)
+    return {row[0]: Work.model_validate(row._asdict()) for row in session.execute(query)}
+
+
+def report(session: Session, principal: Principal, since: date, until: date) -> Usage:
+    rules, tenants = [UsageRow.day.between(since.isoformat(), until.isoformat())], [principal.tenant]
+    if principal.is_admin:
+        tenants = [ADMIN, *session.scalars(select(KeyRow.tenant).distinct().order_by(KeyRow.tenant))]
+    else:
+        rules.append(UsageRow.tenant == principal.tenant)
+    work = totals(session, UsageRow.tenant, *rules)
+    rows = (
+        TenantUsage(
+            **dict(work.get(tenant, Work())),
+            tenant=tenant,
+            adapters=quotas.adapter_count(session, tenant),
+            stored_bytes=quotas.stored_bytes(session, tenant),
+        )
+        for tenant in tenants
+    )
+    return Usage(caller=principal.tenant, tenants=tuple(rows))

@@ -1,0 +1,148 @@
+"""The console in a real Chromium, against a real server."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from playwright.sync_api import expect
+from safetensors.torch import load_file
+
+from pissa_serve.clients import Client
+from tests.actors.training.pool import batch
+from tests.service.console.browser import chromium, sign_in
+from tests.service.pools.training import train
+from tests.tiny_models import tiny_model
+
+MARKUP = "<img src=x onerror=alert(1)><b>bold</b> & \"'"
+expect.set_options(timeout=60_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as running:
+        yield running
+
+
+@pytest.fixture
+def page(browser, server):
+    page, faults, asked = browser.new_page(), [], []
+    page.on("pageerror", lambda error: faults.append(error))
+    page.on("console", lambda line: faults.append(line.text) if re.search("Security Policy|NaN", line.text) else None)
+    page.on("request", lambda request: asked.append(request.url))
+    yield page
+    page.close()
+    assert not faults
+    assert all(url.startswith(f"{server.url}/") and "tml-" not in url for url in asked)
+
+
+def follow(page, name):
+    page.get_by_role("link", name=name, exact=True).click()
+
+
+def test_a_new_tenant_sees_empty_pages_and_nothing_of_anothers(page, server, finished_job):
+    sign_in(page, server.url, "tml-wrong")
+    expect(page.get_by_role("alert")).to_have_text("The API key is wrong or has been revoked.")
+    key = server.new_key()
+    sign_in(page, server.url, f" {key.key} ")
+    expect(page.locator("#account")).to_contain_text(key.tenant)
+    expect(page.get_by_text("No init jobs yet.")).to_be_visible()
+    follow(page, "Adapters")
+    expect(page.get_by_text("No adapters yet.")).to_be_visible()
+    follow(page, "Pools")
+    pool = page.locator("section", has=page.get_by_role("heading", name="chat", exact=True))
+    expect(pool).to_contain_text(
+        re.compile(r"ready.*TP=1 PP=1 on 1 rank.*Queued requests0.*of 4 GiB.*[1-9][\d.]* [MG]iB")
+    )
+    follow(page, "Usage")
+    expect(page.locator("tbody td:first-child")).to_have_text([key.tenant])
+    page.goto(f"{server.url}/#/jobs/{finished_job[0].id}")
+    expect(page.get_by_role("alert")).to_contain_text("There is no job")
+    page.goto(f"{server.url}/#/constructor")
+    expect(page.get_by_role("alert")).to_have_text("There is no such page.")
+
+    follow(page, "Init jobs")
+    page.route("**/v1/**", lambda route: route.abort())
+    expect(page.get_by_role("alert")).to_have_text("The server does not answer.")
+    page.unroute("**/v1/**")
+    expect(page.get_by_role("alert")).to_have_count(0)
+    server.admin.revoke_key(key.id)
+    expect(page.get_by_label("API key")).to_be_visible()
+
+
+def test_a_job_is_checked_submitted_watched_and_cancelled(page, server):
+    client = Client(server.url, key := server.new_key().key)
+    sign_in(page, server.url, key)
+    page.get_by_label("Model").fill(f"/{MARKUP}")
+    page.get_by_role("button", name="Submit").click()
+    expect(page.get_by_role("alert")).to_contain_text("<img src=x onerror=alert(1)><b>bold")
+    page.get_by_label("Model").fill(str(tiny_model("llama")))
+    page.get_by_label("Rank", exact=True).fill("2")
+    page.get_by_text("More settings").click()
+    page.get_by_label("Targets").fill("q_proj, v_proj")
+    page.get_by_label("Ranks").fill("1")
+    page.get_by_role("button", name="Dry run").click()
+    matrices = sum(name.endswith(("q_proj.weight", "v_proj.weight")) for name in weights())
+    expect(page.locator("dl")).to_contain_text(f"Matrices{matrices}LayoutTP=1 PP=1 on 1 rank")
+    assert client.list_init_jobs().jobs == ()
+
+    page.get_by_role("button", name="Submit").click()
+    expect(page.locator("progress")).to_be_visible()
+    page.get_by_role("button", name="Cancel").click()
+    expect(page.locator(".badge")).to_have_text("cancelled")
+    expect(page.get_by_role("button", name="Cancel")).to_have_count(0)
+    assert [(job.status, job.rank) for job in client.list_init_jobs().jobs] == [("cancelled", 2)]
+
+
+def weights():
+    return load_file(Path(tiny_model("llama"), "model.safetensors"))
+
+
+def test_a_finished_job_shows_what_an_fp64_svd_gives_and_its_files(page, server, finished_job):
+    job, key = finished_job
+    sign_in(page, server.url, key)
+    follow(page, job.id)
+    values = torch.linalg.svdvals(weights()["model.layers.1.mlp.up_proj.weight"].double())
+    energy = 100 * values.square().cumsum(0) / values.square().sum()
+
+    def hint(chart, text):
+        return float(page.get_by_label(chart).locator("title", has_text=text).text_content().split()[-1].rstrip("%"))
+
+    page.get_by_label("Layer", exact=True).select_option("1")
+    assert hint("Singular values", "up_proj, 3:") == pytest.approx(values[2].item(), rel=1e-3)
+    assert hint("Energy against rank", "up_proj, 3:") == pytest.approx(energy[2].item(), rel=5e-3)
+    for rank in (4, 2):
+        page.get_by_label("Rank", exact=True).fill(str(rank))
+        assert hint("Energy by layer", "up_proj, layer 1:") == pytest.approx(energy[rank - 1].item(), rel=5e-3)
+    expect(page.locator(".badge")).to_have_text(["succeeded", "passed"])
+    expect(page.locator("pre")).to_contain_text("Verifying")
+    for name in ("adapter/adapter_model.safetensors", "manifest.json"):
+        with page.expect_download() as download:
+            page.get_by_role("row", name=name).get_by_role("button").click()
+        assert download.value.path().read_bytes() == Path(job.info().output, name).read_bytes()
+
+
+def test_an_adapters_curves_are_live_and_its_names_stay_text(page, server):
+    client = Client(server.url, key := server.new_key().key)
+    adapter = client.create_adapter(tiny_model("llama"), rank=2, init="pissa", name=MARKUP, metadata={MARKUP: MARKUP})
+    sign_in(page, server.url, key)
+    follow(page, "Adapters")
+    expect(page.locator("tbody tr")).to_contain_text(re.compile("PiSSA20device"))
+    follow(page, MARKUP)
+    expect(page.get_by_role("heading", level=1)).to_have_text(MARKUP)
+    expect(page.get_by_text("Nothing to draw yet.")).to_have_count(2)
+    expect(page.get_by_text("No checkpoints yet.")).to_be_visible()
+
+    for steps in (1, 2):
+        _, stepped = train(adapter, batch(0))
+        expect(page.get_by_label("Loss per token").locator("circle")).to_have_count(steps)
+    shown = [float(text) for text in page.locator("output").all_text_contents()]
+    assert shown == pytest.approx([adapter.history()[-1].loss, stepped.grad_norm], rel=1e-3)
+    adapter.save(MARKUP).result()
+    page.get_by_role("row", name=MARKUP).get_by_role("button", name="Files").click()
+    expect(page.get_by_role("cell", name="checkpoint.json")).to_be_visible()
+    expect(page.locator("main img, main b")).to_have_count(0)
+
+    page.get_by_role("button", name="Sign out").click()
+    page.reload()
+    expect(page.get_by_label("API key")).to_be_visible()
