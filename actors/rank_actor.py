@@ -1,5 +1,6 @@
 """The Ray actor that holds one rank. Importing this module does not import torch."""
 
+import gc
 import os
 import pkgutil
 import socket
@@ -72,8 +73,12 @@ class RankActor:
 
     def start(self, nodes: list[str], rendezvous: Rendezvous, gpu: bool, factory: str, args: tuple[Any, ...]) -> Any:
         def build() -> None:
+            # The imports make many lasting objects. Searching them for garbage would take a fifth of the time.
+            gc.disable()
             self._join(nodes, rendezvous, gpu)
             self._worker = pkgutil.resolve_name(factory)(*args)
+            gc.freeze()
+            gc.enable()
 
         return self._attempt(build)
 

@@ -63,7 +63,7 @@ def _tokens(work: dict[str, Work], pools: Sequence[PoolRow]) -> Metric:
 
 def _jobs(session: Session, work: Work) -> Iterator[Metric]:
     query = select(JobRow.status, func.count()).where(~JobRow.deleted).group_by(JobRow.status)
-    counts = {status: count for status, count in session.execute(query)}
+    counts = {row[0]: row[1] for row in session.execute(query)}
     family = GaugeMetricFamily("pissa_init_jobs", "Those that have not been deleted.", labels=["status"])
     for status in get_args(JobStatus):
         family.add_metric([status], counts.get(status, 0))

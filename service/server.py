@@ -43,11 +43,13 @@ def run_server(settings: Settings) -> None:
 
         print("Starting...", flush=True)
         stack.enter_context(embedded_ray(jobs=True))
-        from pissa_serve.service.deployment import deployed
-        from pissa_serve.service.jobs import dispatcher
-        from pissa_serve.service.pools.coordinators import await_start, drain
+        from pissa_serve.service.pools.coordinators import Coordinators, await_start, drain
 
         stack.callback(lambda: drain(pools.all(), settings.drain_seconds))
+        Coordinators(settings).supervise(pools.all())  # their ranks load while Serve starts
+        from pissa_serve.service.deployment import deployed
+        from pissa_serve.service.jobs import dispatcher
+
         stack.callback(dispatcher.drain, JobRecords(settings, database))
         stack.enter_context(deployed(settings))
         for pool in [row for row in pools.all() if row.wanted and row.configured]:

@@ -58,12 +58,12 @@ def tiny_model(family, dtype="float32", *, seed=0, fused=False, shard_size="1GB"
 
 
 @functools.cache
-def tiny_chat_model(family="qwen3", **config):
+def tiny_chat_model(family="qwen3", more_words=(), **config):
     """A tiny model with a tokenizer: one token for each byte, ChatML's special tokens and its template."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
-    words = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    words = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", *sorted(pre_tokenizers.ByteLevel.alphabet()), *more_words]
     core = Tokenizer(models.BPE({word: number for number, word in enumerate(words)}, []))
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     core.add_special_tokens(words[:3])

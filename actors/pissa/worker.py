@@ -38,7 +38,8 @@ class InitWorker:
                 "On several machines, the output must be on a shared file system or in S3."
             )
         self._groups: Groups | None = None
-        if plan.architecture is not None:
+        # Importing Megatron takes seconds. Ranks that share no matrix and verify nothing have no use for its groups.
+        if plan.architecture is not None and (plan.settings.verify or max(plan.layout.tp, plan.layout.etp) > 1):
             from pissa_serve.actors.models.process_groups import join
 
             self._groups = join(plan.layout)

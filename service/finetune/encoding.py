@@ -48,11 +48,18 @@ def load_tokenizer(location: str, revision: str | None) -> Any:
     return tokenizer
 
 
+def _clock(moment: datetime) -> str:
+    """A macro in place of the function by which templates ask for the time. transformers lets no function through."""
+    codes = [f"%{padding}{letter}" for padding in ("", "-") for letter in "aAbBcdDeFHIjmMpSTxXyY"]
+    filters = "".join(f"|replace({code!r}, {moment.strftime(code)!r})" for code in codes)
+    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n"
+
+
 class Encoder:
     def __init__(self, tokenizer: Any, plain: bool, today: datetime) -> None:
         """Some templates write the date. It is fixed, so that a run resumed on another day has the same tokens."""
-        self._tokenizer, self._today = tokenizer, today
-        self.templated = bool(tokenizer.chat_template) and not plain
+        self._tokenizer, self.templated = tokenizer, bool(tokenizer.chat_template) and not plain
+        self._template = _clock(today) + tokenizer.get_chat_template() if self.templated else None
         if not (self.templated or tokenizer.eos_token):
             raise ModelError("The tokenizer has no end-of-sequence token to end an answer with.")
         self._controls = tuple(token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
@@ -87,7 +94,7 @@ class Encoder:
 
     def _render(self, messages: tuple[Message, ...], prompting: bool) -> str:
         turns = [{"role": message.role, "content": message.content} for message in messages]
-        options = {"tokenize": False, "add_generation_prompt": prompting, "strftime_now": self._today.strftime}
+        options = {"tokenize": False, "add_generation_prompt": prompting, "chat_template": self._template}
         try:
             return str(self._tokenizer.apply_chat_template(turns, **options))
         except Exception as error:  # a template is a program, though a sandboxed one

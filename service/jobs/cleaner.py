@@ -22,7 +22,6 @@ from pissa_serve.service.background import logger
 from pissa_serve.service.principal import Principal
 from pissa_serve.service.records.jobs import PLACES_LOCK, JobRecords, charge, find_job
 from pissa_serve.service.records.tables import JobRow, now
-from pissa_serve.service.redaction import redact
 
 HOLD = timedelta(minutes=5)
 PAUSE = timedelta(seconds=30)
@@ -71,7 +70,7 @@ class Cleaner:
             elif job.files is None and job.attempts:
                 size = _tidy(store)
         except PissaError as error:
-            logger.error("Clearing up after job %s failed: %s", job.id, redact(str(error)))
+            logger.error("Clearing up after job %s failed: %s", job.id, error)
             if ours or now() - (job.finished or job.created) < GIVE_UP:
                 with self._database.transaction() as session:
                     session.execute(update(JobRow).where(JobRow.id == job.id).values(due=now() + PAUSE))

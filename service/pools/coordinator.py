@@ -75,8 +75,9 @@ class Coordinator:
                     del self._waiters[request_id]
         return ended.done()
 
-    async def state(self) -> PoolState:
-        return self._state
+    async def state(self, generation: int) -> PoolState:
+        """That of this start of the pool. If the start asked about is a later one, it has yet to begin."""
+        return self._state if generation == self._pool.generation else PoolState(status="starting")
 
     async def confirm(self, settings: Settings) -> bool:
         """Say that it lives. If the service was deployed anew with other settings, it makes way for a successor."""

@@ -67,7 +67,7 @@ class Coordinators:
     def state(self, pool: PoolRow) -> PoolState:
         if not pool.wanted:
             return PoolState(status="stopped")
-        return self._ask(pool.id, "state") or PoolState(status="starting")
+        return self._ask(pool.id, "state", pool.generation) or PoolState(status="starting")
 
     def tiers(self, pool_id: str, adapter_ids: list[str]) -> dict[str, Tier]:
         return self._ask(pool_id, "tiers", adapter_ids) or {}
@@ -92,7 +92,7 @@ def await_start(pool: PoolRow) -> None:
     """Return once the pool has its ranks, or raise why it did not get them."""
     while True:
         with suppress(RayError):
-            state = ray.get(actor.state.remote()) if (actor := find_coordinator(pool)) else None
+            state = ray.get(actor.state.remote(pool.generation)) if (actor := find_coordinator(pool)) else None
             if state and state.status == "failed":
                 raise UnavailableError(f"The pool for {pool.name} did not start: {state.error.message}")
             if state and state.status != "starting":

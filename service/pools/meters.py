@@ -1,10 +1,12 @@
 """What a coordinator counts. It has a process to itself, and the API adds its pool's name at each scrape."""
 
 from collections import Counter as Tally
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disable_created_metrics
 
 from pissa_serve.actors.training.orders import StoreStatus
+from pissa_serve.clients.schemas.pools import Tier
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
 REGISTRY = CollectorRegistry()
@@ -38,10 +40,10 @@ def start() -> None:
 def observe_store(before: StoreStatus, status: StoreStatus) -> None:
     """Both are of one group of ranks, whose counts begin at zero."""
     held = Tally(status.tiers.values())
-    for tier in ("device", "host", "storage"):
+    for tier in get_args(Tier):
         _adapters.labels(tier).set(held[tier])
         _adapter_bytes.labels(tier).set(status.used_bytes.get(tier, 0))
-        for target in {"device", "host", "storage"} - {tier}:
+        for target in {*get_args(Tier)} - {tier}:
             move = tier, target
             _swaps.labels(*move).inc(Tally(status.moves)[move] - Tally(before.moves)[move])
             _swap_bytes.labels(*move).inc(Tally(status.moved_bytes)[move] - Tally(before.moved_bytes)[move])

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from sqlalchemy import ColumnElement, bindparam, select, update
+from sqlalchemy import ColumnElement, bindparam, exists, select, update
 from sqlalchemy.exc import OperationalError
 from sqlalchemy.orm import Session
 
@@ -48,6 +48,8 @@ class Journal:
     def __init__(self, settings: Settings, database: Database, pool: PoolRow, ended: Callable[[str], None]) -> None:
         self._settings, self._database, self._pool, self._ended = settings, database, pool, ended
         self._queued = RequestRow.status == "queued", RequestRow.pool == pool.id
+        self._current = exists().where(PoolRow.id == pool.id, PoolRow.generation == pool.generation)
+        """What was accepted after the pool was started anew is for the next coordinator."""
         self.open: set[str] = set()
         """The requests that have been handed out and have no outcome yet."""
 
@@ -58,7 +60,7 @@ class Journal:
             announced = self._retried(lambda session: session.scalars(query).all())
         new = [each for each in dict.fromkeys(announced) if each not in self.open]
         batches = (new[start : start + BATCH] for start in range(0, len(new), BATCH))
-        tickets = [ticket for batch in batches for ticket in self._tickets(RequestRow.id.in_(batch))]
+        tickets = [ticket for batch in batches for ticket in self._tickets(RequestRow.id.in_(batch), self._current)]
         tickets = [ticket for ticket in tickets if not ticket.replay]
         self.open.update(ticket.id for ticket in tickets)
         return tickets

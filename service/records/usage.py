@@ -32,7 +32,8 @@ def totals(session: Session, by: Any, *rules: ColumnElement[bool]) -> dict[str, 
 
 
 def report(session: Session, principal: Principal, since: date, until: date) -> Usage:
-    rules, tenants = [UsageRow.day.between(since.isoformat(), until.isoformat())], [principal.tenant]
+    rules: list[ColumnElement[bool]] = [UsageRow.day.between(since.isoformat(), until.isoformat())]
+    tenants = [principal.tenant]
     if principal.is_admin:
         tenants = [ADMIN, *session.scalars(select(KeyRow.tenant).distinct().order_by(KeyRow.tenant))]
     else:

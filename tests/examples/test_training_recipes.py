@@ -15,7 +15,8 @@ from tests.tiny_models import tiny_chat_model
 
 CONFIGS = Path(__file__).parents[2] / "examples/init"
 WIDE_ENOUGH = {"hidden_size": 128, "head_dim": 32, "initializer_range": 0.05}
-# One-digit answers, which a random model sometimes hits.
+SEVENS = tuple(f"{letter}7{other}" for letter in "abcdefghijklmnop" for other in "abcdefgh")
+"""A third of the vocabulary, so that a random model is often right."""
 PROBLEMS = [{"question": f"{n} + {7 - n}?", "answer": f"It is {n} + {7 - n}.\n#### 7"} for n in range(8)]
 
 
@@ -65,7 +66,7 @@ def check_both_recipes(run, tmp_path, config, model, rank, tolerance, *arguments
         assert reports[-1]["held_out"][name] == pytest.approx(held_out_loss(model, folder), abs=tolerance)
         assert reports[-1]["held_out"][name] < original - 3 * tolerance
 
-    sizes = ("--batch-size", 2, "--group-size", 32, "--max-tokens", 12, "--lora-rate", 1e-3, "--pissa-rate", 1e-3)
+    sizes = ("--batch-size", 2, "--group-size", 8, "--max-tokens", 2, "--lora-rate", 1e-3, "--pissa-rate", 1e-3)
     _, (first, second) = run(grpo, config, model, *sizes, "--job", job, *arguments)
     for name in ("lora", "pissa"):
         assert 0 < first[name]["reward"] < 1
@@ -75,13 +76,13 @@ def check_both_recipes(run, tmp_path, config, model, rank, tolerance, *arguments
 
 
 def test_the_dense_recipes_start_and_stop_their_own_pool(server, run, tmp_path):
-    model = tiny_chat_model("qwen3", tie_word_embeddings=True, **WIDE_ENOUGH)
+    model = tiny_chat_model("qwen3", SEVENS, tie_word_embeddings=True, **WIDE_ENOUGH)
     check_both_recipes(run, tmp_path, "qwen3-0.6b.toml", model, 32, 1e-4, "--dtype", "float32")
     assert [pool.status for pool in server.admin.list_pools() if pool.name == str(model)] == ["stopped"]
 
 
 def test_the_moe_recipes_share_a_pool_of_eight_ranks(server, run, tmp_path):
-    model = tiny_chat_model("qwen3_moe", dtype="bfloat16", moe_intermediate_size=80, **WIDE_ENOUGH)
+    model = tiny_chat_model("qwen3_moe", SEVENS, dtype="bfloat16", moe_intermediate_size=80, **WIDE_ENOUGH)
     pool = server.admin.start_pool(model, tp=4, ep=8, etp=1, wait=False)
     try:
         # The pool computes in bfloat16, whose logits near 4 are 2**-6 apart, and the oracle in float32.

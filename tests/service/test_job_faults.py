@@ -7,6 +7,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from safetensors.torch import load_file
 from sqlalchemy import select, update
 
 from pissa_serve.actors.artifacts.store import open_store
@@ -61,7 +62,8 @@ def test_a_job_is_tried_three_times_and_then_fails_by_name_with_nothing_left_beh
     with pytest.raises(ConflictError, match="no artifact"):
         job.manifest()
     output = Path(job.info().output)
-    assert {path.name for path in output.iterdir() if any(path.iterdir())} == {".pissa-work", "checkpoint"}
+    left = [path for path in output.rglob("*") if path.is_file() and ".pissa-work" not in path.parts]
+    assert left and all(path.parent.name != "residual" and load_file(path) for path in left), "only whole files"
     wait_until_idle(server)
     subprocess.run([sys.executable, "-c", ALL_FREED], env=environment(**server.ray_variables()), check=True)
     job.delete()

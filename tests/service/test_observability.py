@@ -23,7 +23,7 @@ from tests.tiny_models import tiny_model
 def scrape(server, key):
     text = server.request("GET", "/metrics", key).text
     samples = (sample for family in text_string_to_metric_families(text) for sample in family.samples)
-    return {(sample.name, *sample.labels.values()): sample.value for sample in samples}
+    return {(sample.name, *(sample.labels[name] for name in sorted(sample.labels))): sample.value for sample in samples}
 
 
 @pytest.mark.records

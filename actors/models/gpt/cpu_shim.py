@@ -6,8 +6,8 @@ collectives in forms that gloo refuses. Only rank processes without a GPU instal
 
 import contextlib
 import functools
-import os
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -31,8 +31,6 @@ class _NoStream:
 
 @functools.cache
 def install() -> None:
-    # Megatron compiles small fusions on first use, which on the CPU takes longer than they can ever save.
-    os.environ.setdefault("TORCH_COMPILE_DISABLE", "1")
     stream = _NoStream()
     replacements = {
         "current_device": lambda: torch.device("cpu"),
@@ -49,8 +47,10 @@ def install() -> None:
         setattr(torch.cuda, name, replacement)
     _widen_gloo()
 
-    from megatron.core.tensor_parallel import random
-    from megatron.core.transformer.moe import moe_utils
+    # Megatron compiles small fusions, which on the CPU takes longer than they can ever save.
+    with mock.patch.object(torch, "compile", lambda function=None, **_: function or (lambda later: later)):
+        from megatron.core.tensor_parallel import random
+        from megatron.core.transformer.moe import moe_utils
 
     # Sequence parallelism forks the CUDA generator, for dropout, which a frozen base never applies.
     random.CudaRNGStatesTracker.fork = lambda self, name=None: contextlib.nullcontext()

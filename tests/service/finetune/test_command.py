@@ -108,7 +108,7 @@ def test_a_run_stopped_at_any_call_ends_with_the_same_weights(tmp_path, data, te
 
 def test_a_run_refuses_changes_once_it_has_begun(tmp_path, data, tenant, monkeypatch):
     command = ("chat", data, *SETTINGS, "-o", tmp_path / "out")
-    with pytest.raises(PissaError, match="rank"):
+    with pytest.raises(PissaError, match="Rank 500"):
         train(*command, "--rank", 500, **tenant)
     with monkeypatch.context() as patch:
         interrupt_at(patch, "forward_backward", 2)
@@ -154,7 +154,7 @@ def test_without_a_server_it_outlives_a_kill_and_leaves_no_process(tmp_path, dat
         (("--messages-column", "m", "--answer-column", "a"), "not both"),
         (("--answer-column", "reply"), "line 1: it has no 'reply'"),
         (("--warmup-steps", 2), "below the run's 2 steps"),
-        (("--max-tokens", 45), r"over 45 tokens in 2 of 10 examples: line 9 \(46\)"),
+        (("--max-tokens", 43), r"over 43 tokens in 2 of 10 examples: line 9 \(44\)"),
         (("--tp", 3), "(?i)tp"),
         (("--tokenizer", "HuggingFaceTB/SmolLM2-135M"), "the model's end at 258"),
         (("--output", "s3://bucket/x"), "folder on this machine"),

@@ -69,7 +69,9 @@ def test_unsupported_options_are_refused_by_name(user):
     sampler = user.service.create_sampling_client(base_model=user.model).result()
     stable = user.service.create_sampling_client(base_model=user.model, record_stability_info=True).result()
     prompt, params = tinker.ModelInput.from_ints(PROMPT), tinker.SamplingParams(max_tokens=1)
-    picture = tinker.ModelInput(chunks=[tinker.types.ImageAssetPointerChunk(format="png", location="x")])
+    picture = tinker.ModelInput(
+        chunks=[tinker.types.ImageAssetPointerChunk(format="png", location="x", width=1, height=1)]
+    )
     for words, future in {
         "topk_prompt_logprobs": sampler.sample(prompt, 1, params, True, topk_prompt_logprobs=2),
         "topk_sample_logprobs": sampler.sample(prompt, 1, params, topk_sample_logprobs=2),

@@ -18,11 +18,12 @@ def test_a_lapse_or_a_finish_frees_memory_and_loses_nothing(user):
         holder.get_loop().call_soon_threadsafe(task.cancel)
     session, beat = holder.get_session_id(), {"session_id": holder.get_session_id()}
     train_both(trainer, oracle, 0)
-    assert user.adapter(trainer).tier == "device"
+    eventually(lambda: user.adapter(trainer).tier == "device")
     user.backdate(SessionRow, SessionRow.id == session, heard=now() - LAPSE)
     eventually(lambda: user.adapter(trainer).tier is None)
     assert user.request("POST", "/session_heartbeat", json=beat).status_code == 200
     train_both(trainer, oracle, 1)
+    eventually(lambda: user.adapter(trainer).tier == "device")
 
     user.service.close("success").result()
     eventually(lambda: user.adapter(trainer).tier is None)
