@@ -76,4 +76,6 @@ def check_local_fit(ranks: int) -> None:
 def is_out_of_memory(error: BaseException) -> bool:
     """torch has a class for this on a GPU, and only a message on the CPU."""
     refusals = ("allocate memory", "bad_alloc", "out of memory")
-    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and any(map(str(error).count, refusals)))
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    return isinstance(error, RuntimeError) and any(map(str(error).count, refusals))

@@ -60,11 +60,15 @@ def _iterate(
             projected[start:end, recent:end] += overlap
             fresh = _orthonormalize(image, basis[:end], overlap, noise)
         values, vectors = torch.linalg.eigh(projected)
+        median = values[size // 2]
         values, vectors = values[-rank - BLOCK :].flip(0), vectors[:, -rank:].flip(1).T
         residuals = torch.linalg.vector_norm(vectors[:, -block:] @ image, dim=1)
         excess = max(eigenpair_excess(residuals, values))
         if excess <= 1:
-            return values[:rank], vectors @ basis
+            separate = not _has_tie(values[rank - 1 : rank + 1], 2)
+            # Rounding has a share in every direction, and most of them lie so close that fp32 would show it.
+            blurred = like.dtype == torch.float32 and median > 0.995 * values[rank - 1] and separate
+            return None if blurred else (values[:rank], vectors @ basis)
         steps = _further_steps(excess, size // block)
     return None
 

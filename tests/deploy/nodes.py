@@ -14,6 +14,8 @@ PRIVATE_FOLDER = 'mount -t tmpfs node "$TMPDIR" && mount -t tmpfs node /dev/shm'
 PROGRAMS = Path(sys.executable).parent
 # Without the file in HOME, Ray's dashboard asks the clouds' metadata addresses where it runs.
 _START = 'echo "{}" >"$HOME/ray_bootstrap_config.yaml" && cd "$HOME" && exec "$@"'
+# Even when told its address, `ray start` would look up its route to a public DNS server.
+_RAY = "import ray.scripts.scripts as cli; cli.services.node_ip_address_from_perspective = lambda _: {!r}; cli.main()"
 
 
 def node_environment(**variables):
@@ -28,7 +30,16 @@ def node_environment(**variables):
 
 def _ray_start(address, *options):
     size = ["--num-cpus=3", f"--object-store-memory={2**27}"]
-    return [PROGRAMS / "ray", "start", "--block", f"--node-ip-address={address}", *size, *options]
+    return [
+        sys.executable,
+        "-c",
+        _RAY.format(address),
+        "start",
+        "--block",
+        f"--node-ip-address={address}",
+        *size,
+        *options,
+    ]
 
 
 def start_head(env):

@@ -61,7 +61,8 @@ def test_two_nodes(s3_bucket, tmp_path):
         return {first, third}
 
     def state():
-        return read_state(adapter.save().result().location)
+        saved = adapter.save().result()
+        return read_state(client.download_checkpoint(saved, tmp_path / saved.id))
 
     client.start_pool(model, tp=2, ranks=4)
     adapter, before = client.create_adapter(model, job=job), nodes()

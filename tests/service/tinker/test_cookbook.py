@@ -62,8 +62,6 @@ def test_both_loops_learn_side_by_side(user, tmp_path, monkeypatch):
     assert losses[-1] < losses[0] / 2
     assert sum(rewards[-2:]) > sum(rewards[:2])
     final = checkpoint_utils.get_last_checkpoint(supervised.log_path)
-    folder = weights.download(
-        tinker_path=final.sampler_path, output_dir=str(tmp_path / "out"), base_url=user.server.url
-    )
+    folder = weights.download(tinker_path=final.state_path, output_dir=str(tmp_path / "out"), base_url=user.server.url)
     exported = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tiny_chat_model()), folder)
     assert_same_model(user.service.create_training_client_from_state(final.state_path).result(), exported)
