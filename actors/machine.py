@@ -1,7 +1,9 @@
 """What this machine offers to ranks. It can be asked before Ray starts."""
 
+import ctypes
 import math
 import os
+import platform
 from pathlib import Path
 
 import psutil
@@ -71,6 +73,14 @@ def check_fit(ranks: int, *, gpus: int, cpus: int) -> None:
 def check_local_fit(ranks: int) -> None:
     """Refuse a number of ranks that an embedded Ray could never place."""
     check_fit(ranks, gpus=local_gpus(), cpus=logical_cpus())
+
+
+def keep_freed_memory() -> None:
+    """Make glibc reuse large blocks. By default it returns them to the kernel, and each pass faults them in anew."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, top_pad, mmap_max = -1, -2, -4
+        for option, value in ((mmap_max, 0), (top_pad, 2**26), (trim_threshold, 2**30)):
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

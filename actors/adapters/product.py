@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from pissa_serve.actors.models.batch import Adapt, Run
@@ -35,13 +36,16 @@ class TrainedAdapter(Adapter, Protocol):
         """Add to the factors' gradients. `inner` is x·downᵀ; no gradient given includes the scale."""
 
 
+Span = tuple[Adapter, Site, slice]
+
+
 def adapt_with(owners: Sequence[Adapter | None]) -> Adapt:
     """None stands for the bare base. Under autograd, the adapters must be `TrainedAdapter`s."""
 
     def adapt(x: Tensor, y: Tensor, spans: Sequence[tuple[Site, Run]]) -> Tensor:
         work = [(owner, site, slice(run.start, run.stop)) for site, run in spans if (owner := owners[run.owner])]
         if not (torch.is_grad_enabled() and x.requires_grad):
-            _add_products(x, y, work)
+            _add_products(x, y, _operands(work))
             return y
         result: Tensor = _AdapterProduct.apply(x, y, work)  # type: ignore[no-untyped-call]
         return result
@@ -84,17 +88,25 @@ def add_product_(target: Tensor, left: Tensor, right: Tensor, scale: float) -> N
         target.add_(left @ right, alpha=scale)
 
 
-def _add_products(x: Tensor, y: Tensor, work: Sequence[tuple[Adapter, Site, slice]]) -> list[Tensor | None]:
-    x, y = x.flatten(0, -2), y.squeeze(1) if y.ndim == 3 else y
-    inners: list[Tensor | None] = []
-    for adapter, site, rows in work:
-        if (operands := adapter.operands(site)) is None:
-            inners.append(None)
-            continue
-        inner = x[rows].to(operands.down.dtype) @ operands.down.T
+def _operands(work: Sequence[Span]) -> list[tuple[Span, Operands]]:
+    return [(span, operands) for span in work if (operands := span[0].operands(span[1]))]
+
+
+def _widened(tensors: Sequence[Tensor], found: Sequence[tuple[Span, Operands]]) -> list[Tensor]:
+    """A 16-bit base's rows are converted once for all owners, rather than for each."""
+    wide = any(operands.down.dtype == torch.float32 for _, operands in found)
+    return [tensor.float() if wide else tensor for tensor in tensors]
+
+
+def _add_products(x: Tensor, y: Tensor, found: Sequence[tuple[Span, Operands]]) -> list[Tensor]:
+    y, inners = y.squeeze(1) if y.ndim == 3 else y, []
+    x, total = _widened((x.flatten(0, -2), y), found)
+    for (_, _, rows), operands in found:
+        inners.append(inner := F.linear(x[rows].to(operands.down.dtype), operands.down))
         for part, (in_output, in_up) in zip(inner.split(len(operands.up), 1), operands.columns, strict=True):
-            add_product_(y[rows, in_output], part, operands.up[:, in_up], operands.scale)
-        inners.append(inner)
+            add_product_(total[rows, in_output], part, operands.up[:, in_up], operands.scale)
+    if total is not y:
+        y.copy_(total)
     return inners
 
 
@@ -102,12 +114,11 @@ class _AdapterProduct(torch.autograd.Function):
     """One graph node for all owners. Gradients go straight into each owner's buffer, not through autograd leaves."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, y: Tensor, work: Sequence[tuple[TrainedAdapter, Site, slice]]) -> Tensor:
-        result = y.data  # a frozen linear keeps no use for its output, so it is overwritten unseen
-        inners = _add_products(x, result, work)
-        ctx.work = [item for item, inner in zip(work, inners, strict=True) if inner is not None]
-        if ctx.work:
-            ctx.save_for_backward(x, *(inner for inner in inners if inner is not None))
+    def forward(ctx: Any, x: Tensor, y: Tensor, work: Sequence[Span]) -> Tensor:
+        result, found = y.data, _operands(work)  # a frozen linear keeps no use for its output, so it is overwritten
+        inners, ctx.work = _add_products(x, result, found), [span for span, _ in found]
+        if found:
+            ctx.save_for_backward(x, *inners)
         return result
 
     @staticmethod
@@ -115,14 +126,13 @@ class _AdapterProduct(torch.autograd.Function):
         (d_output,) = gradients
         if not ctx.work:
             return None, d_output, None
-        saved, *inners = ctx.saved_tensors
-        x, d_y = saved.flatten(0, -2), d_output.flatten(0, -2)
+        (saved, *inners), found = ctx.saved_tensors, _operands(ctx.work)
+        x, d_y = _widened((saved.flatten(0, -2), d_output.flatten(0, -2)), found)
         d_x = torch.zeros_like(x, memory_format=torch.contiguous_format)
-        for (adapter, site, rows), inner in zip(ctx.work, inners, strict=True):
-            operands = adapter.operands(site)
+        for ((adapter, site, rows), operands), inner in zip(found, inners, strict=True):
             d_rows = d_y[rows].to(inner.dtype)
-            parts = [d_rows[:, in_output] @ operands.up[:, in_up].T for in_output, in_up in operands.columns]
+            parts = [F.linear(d_rows[:, in_output], operands.up[:, in_up]) for in_output, in_up in operands.columns]
             d_inner = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
             add_product_(d_x[rows], d_inner, operands.down, operands.scale)
-            adapter.accumulate(site, x[rows].to(inner.dtype), inner, d_inner, d_rows)
-        return d_x.view(saved.shape), d_output, None
+            cast(TrainedAdapter, adapter).accumulate(site, x[rows].to(inner.dtype), inner, d_inner, d_rows)
+        return d_x.to(saved.dtype).view(saved.shape), d_output, None

@@ -11,6 +11,9 @@ from torch import Tensor
 
 from pissa_serve.actors.models.geometry import Site
 
+SHORT_SEQUENCE = 256
+"""Up to this length, a CPU attends two to three times as fast in fp32 as in 16 bits."""
+
 
 class Run(NamedTuple):
     """Consecutive rows that belong to one owner."""
@@ -60,14 +63,15 @@ class PackedAttention:
         sizes = [count * length for count, length in equal]
         outputs = []
         for shape, *pieces in zip(equal, query.split(sizes), key.split(sizes), value.split(sizes), strict=True):
-            q, k, v = (piece.unflatten(0, shape).transpose(1, 2) for piece in pieces)
+            dtype = torch.float32 if query.is_cpu and shape[1] <= SHORT_SEQUENCE else query.dtype
+            q, k, v = (piece.to(dtype).unflatten(0, shape).transpose(1, 2) for piece in pieces)
             mask = None
             if window is not None and window < shape[1]:
                 mask = torch.ones(shape[1], shape[1], dtype=torch.bool, device=q.device).tril().triu(1 - window)
             attended = F.scaled_dot_product_attention(
                 q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True
             )
-            outputs.append(attended.transpose(1, 2).flatten(0, 1))
+            outputs.append(attended.transpose(1, 2).flatten(0, 1).to(query.dtype))
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
 

@@ -22,6 +22,7 @@ from pissa_serve.actors.artifacts.peft_import import read_peft_adapter
 from pissa_serve.actors.artifacts.source import ModelSource
 from pissa_serve.actors.artifacts.store import open_store
 from pissa_serve.actors.artifacts.tensor_reader import TensorReader
+from pissa_serve.actors.machine import keep_freed_memory
 from pissa_serve.actors.models.architecture import Architecture
 from pissa_serve.actors.models.gpt.stage import Stage
 from pissa_serve.actors.models.process_groups import join
@@ -69,6 +70,8 @@ class Trainer:
         self.pissa = PissaCache(self.stage, source, weights)
         self._sampler = Sampler(self.stage, self.store, StopRules(source), settings)
         self._saves: dict[str, Save] = {}
+        if groups.device.type == "cpu":
+            keep_freed_memory()
         self._layout = functools.lru_cache(64)(self._new_layout)
 
     def base(self) -> SourceRecord:
