@@ -2,6 +2,7 @@
 
 import os
 
+import pytest
 from hypothesis import settings
 
 os.environ.update(
@@ -10,6 +11,7 @@ os.environ.update(
     RAY_USAGE_STATS_ENABLED="0",
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
     HF_HUB_DISABLE_TELEMETRY="1",
+    OMP_WAIT_POLICY="PASSIVE",  # threads that spin would hold up the other tests' processes
     PYTORCH_NVML_BASED_CUDA_CHECK="1",  # asking for a GPU must not start CUDA in the ranks' fork server
     HF_HUB_DISABLE_PROGRESS_BARS="1",
     TINKER_BASE_URL="http://127.0.0.1:0",  # the SDK's default is the hosted service; fixtures put the test server here
@@ -21,3 +23,10 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 pytest_plugins = ["tests.s3", "tests.ray_cluster", "tests.postgres", "tests.pissa_server"]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """With several workers, one gets all that needs the shared server, and the other tests stay with their file."""
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("server" if "server" in item.fixturenames else item.path.stem))
