@@ -13,18 +13,15 @@ import psutil
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from benchmarks.local_trainer import local_trainer, random_batch
+from benchmarks.local_trainer import local_trainer, random_batch, step_together
 from benchmarks.matrices import SMOLLM2
 from benchmarks.timing import in_turns, print_table
 from pissa_serve.actors.adapters.spec import TenantSpec
-from pissa_serve.actors.training.orders import Work
 from pissa_serve.clients.schemas.lora import LoraSettings
-from pissa_serve.clients.schemas.training import AdamSettings, Loss
 
 MIB = 2**20
 TINY = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
 SPECS = {init: TenantSpec(LoraSettings(rank=16), init) for init in ("lora", "pissa")}
-ADAM = AdamSettings(learning_rate=1e-3)
 
 
 def many_tenants() -> None:
@@ -35,9 +32,7 @@ def many_tenants() -> None:
         with local_trainer(model, "float32", device_bytes=32 * MIB, host_bytes=64 * MIB) as trainer:
 
             def train(names: list[str]) -> list[float]:
-                results = trainer.run([Work(name, data, Loss()) for name in names], True)
-                trainer.step([(name, ADAM) for name in names])
-                return [result.loss for result in results]
+                return step_together(trainer, names, data)
 
             trainer.create("alone", SPECS["pissa"])
             alone = train(["alone"]) + train(["alone"])

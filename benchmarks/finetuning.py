@@ -30,7 +30,7 @@ def run(model: str, data: str, steps: int) -> Curves:
     held_out = batch_of(tokenizer, read_problems(data, "test")[:HELD_OUT])
     print(f"Training tokens for each tenant: {sum(len(datum.tokens) for batch in batches for datum in batch):,}")
     print(f"Held-out answer tokens: {sum(weight > 0 for datum in held_out for weight in datum.weights):,}", flush=True)
-    with running_server(model, "float32") as client:
+    with running_server(model, "bfloat16") as client:
         tenants = {f"{i} {rate}": client.create_adapter(model, rank=RANK, init=i) for i in INITS for rate in RATES}
         rates = {name: float(name.split()[1]) for name in tenants}
         original = next(iter(tenants.values())).forward(held_out, reference=True).result().loss

@@ -5,10 +5,12 @@ python -m benchmarks.load [--clients 200] [--seconds 120]
 
 import argparse
 import asyncio
+import json
 import statistics
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -74,8 +76,23 @@ async def run(server: Server, clients: int, seconds: float) -> None:
         sizes.append(await asyncio.to_thread(memory, server))
     rows.append([f"{clients} small tenants at once", *latency([s for each in await training for s in each])])
     print_table("A step of 32 tokens on a tiny model", ["Load", "Steps", "Median", "95th percentile"], rows)
-    print(f"Answers by status: {dict(statuses)}. Memory of all server processes at each quarter, MiB: {sizes}.")
+    print(f"\nAnswers by status: {dict(statuses)}. Memory of all server processes at each quarter, MiB: {sizes}.")
     assert max(statuses) < 500
+
+
+def queue_rows(server: Server) -> Iterator[list[object]]:
+    """The first sequence number is sent last, so the whole queue waits for it."""
+    adapter = server.admin.create_adapter(tiny_model("llama"), rank=4)
+    body, path = {"data": [datum.model_dump() for datum in SMALL]}, f"/v1/adapters/{adapter.id}/forward"
+    with httpx.Client(base_url=server.url, headers={"X-API-Key": server.key}, timeout=60, trust_env=False) as http:
+        for length in (100, 1000):
+            first, start = adapter.info().next_seq, time.monotonic()
+            answers = [http.post(path, params={"seq": first + (n + 1) % length}, json=body) for n in range(length)]
+            filled, last = time.monotonic(), f"/v1/futures/{answers[-2].json()['id']}?wait=30"
+            while (status := http.get(last).json()["status"]) == "queued":
+                pass
+            assert status == "succeeded" and all(answer.status_code == 202 for answer in answers)
+            yield [length, *(f"{1000 * span / length:.0f} ms" for span in (filled - start, time.monotonic() - filled))]
 
 
 def main() -> None:
@@ -83,7 +100,9 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=200)
     parser.add_argument("--seconds", type=float, default=120)
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder, Server(Path(folder), "--model", tiny_model("llama")) as server:
+    pools = json.dumps([{"model": str(tiny_model("llama")), "gap_seconds": 600}])
+    with tempfile.TemporaryDirectory() as folder, Server(Path(folder), PISSA_POOLS=pools) as server:
+        print_table("A request's cost as the queue grows", ["Queue", "To accept", "To run"], queue_rows(server))
         asyncio.run(run(server, options.clients, options.seconds))
 
 

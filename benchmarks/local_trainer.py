@@ -11,10 +11,10 @@ import torch.distributed as dist
 
 from pissa_serve.actors.artifacts.source import resolve_source
 from pissa_serve.actors.models.families import read_architecture
-from pissa_serve.actors.training.orders import TrainerSettings
+from pissa_serve.actors.training.orders import TrainerSettings, Work
 from pissa_serve.actors.training.trainer import Trainer
 from pissa_serve.clients.schemas.layout import Layout
-from pissa_serve.clients.schemas.training import Datum
+from pissa_serve.clients.schemas.training import AdamSettings, Datum, Loss
 
 
 @contextmanager
@@ -33,6 +33,14 @@ def local_trainer(model: str, dtype: str, **settings: Any) -> Iterator[Trainer]:
     with tempfile.TemporaryDirectory() as spill:
         chosen = TrainerSettings(Layout(ranks=dist.get_world_size()), dtype, 2048, spill, **settings)
         yield Trainer(source, read_architecture(source.config, source.shapes), chosen)
+
+
+def step_together(trainer: Trainer, names: list[str], data: list[Datum]) -> list[float]:
+    """One pass and one optimizer step for each of these tenants. Gives their losses."""
+    passed = trainer.run([Work(name, data, Loss()) for name in names], True)
+    stepped = trainer.step([(name, AdamSettings(learning_rate=1e-4)) for name in names])
+    assert all(result.grad_norm > 0 for result in stepped)
+    return [result.loss for result in passed or ()]
 
 
 def random_batch(sequences: int, length: int, vocabulary: int = 49152) -> list[Datum]:

@@ -164,11 +164,27 @@ def main() -> None:
             for layers in depths:
                 done.append(run := measure(fields | {"num_hidden_layers": layers}, settings, arguments.output))
                 estimate = run.idle + run.plan.estimate().solve_bytes_per_rank
+                work = run.manifest.seconds["decomposing"] + run.manifest.seconds["writing"]
                 sizes = [f"{size / MIB:.0f}" for size in (run.idle, run.peak, estimate, run.bound)]
-                yield [title, layers, *sizes, f"{run.peak / done[0].peak - 1:+.1%}" if len(done) > 1 else ""]
+                yield [
+                    title,
+                    layers,
+                    *sizes,
+                    f"{run.peak / done[0].peak - 1:+.1%}" if len(done) > 1 else "",
+                    f"{work / layers:.1f} s",
+                ]
 
     with embedded_ray():
-        header = ["Model", "Layers", "Idle", "Peak", "Idle + dry run's estimate", "Bound", "Growth of the peak"]
+        header = [
+            "Model",
+            "Layers",
+            "Idle",
+            "Peak",
+            "Idle + dry run's estimate",
+            "Bound",
+            "Growth of the peak",
+            "Time a layer",
+        ]
         print_table("A rank's memory in MiB, on two ranks", header, rows())
     if "30b" in runs:
         [layers] = CASES["30b"][2]

@@ -45,7 +45,7 @@ def hardware() -> str:
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Print a Markdown table under a heading. Rows appear as they are produced."""
-    print(f"\n### {title}\n\n{hardware()}\n")
+    print(f"\n### {title}\n\n*{hardware()}*\n")
     print("| " + " | ".join(header) + " |\n" + "|---" * len(header) + "|", flush=True)
     for row in rows:
         print("| " + " | ".join(map(str, row)) + " |", flush=True)

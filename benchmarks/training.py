@@ -9,24 +9,24 @@ PEFT holds one adapter and one fused AdamW per tenant, and serves them by turns.
 import argparse
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
-from benchmarks.local_trainer import local_trainer, random_batch
+from benchmarks.local_trainer import local_trainer, random_batch, step_together
 from benchmarks.matrices import SMOLLM2
 from benchmarks.timing import in_turns, print_table
 from pissa_serve.actors.adapters.spec import TenantSpec
-from pissa_serve.actors.training.orders import Work
 from pissa_serve.clients.schemas.lora import LoraSettings
-from pissa_serve.clients.schemas.training import AdamSettings, Datum, Loss
+from pissa_serve.clients.schemas.training import Datum
 
 RANK, RATE = 16, 1e-5
 CASES = [(1, 1, 32, "lora"), (1, 8, 128, "lora"), (1, 8, 128, "pissa"), (16, 1, 32, "lora"), (16, 1, 32, "pissa")]
 """Tenants, each one's sequences per step, their length, and the initialization."""
 
-Step = Callable[[list[Datum]], None]
+Step = Callable[[list[Datum]], object]
 Tenants = Callable[[int, str], Step]
 """Makes so many tenants with an initialization, and gives the function that steps them all."""
 
@@ -41,13 +41,7 @@ def on_ranks(dtype: str) -> Iterator[Tenants]:
             names = [str(number) for number in range(count)]
             for name in names:
                 trainer.create(name, TenantSpec(LoraSettings(rank=RANK), init))
-
-            def step(data: list[Datum]) -> None:
-                trainer.run([Work(name, data, Loss()) for name in names], True)
-                results = trainer.step([(name, AdamSettings(learning_rate=RATE)) for name in names])
-                assert all(result.grad_norm > 0 for result in results)
-
-            return step
+            return partial(step_together, trainer, names)
 
         yield tenants
 

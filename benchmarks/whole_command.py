@@ -1,4 +1,4 @@
-"""`pissa init` from start to exit, beside a script that initializes and saves with PEFT.
+"""`pissa init` from start to exit, beside a PEFT script and beside a bare loop of `torch.linalg.svd`.
 
 python -m benchmarks.whole_command
 """
@@ -7,9 +7,15 @@ import json
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
+import torch
+from safetensors.torch import load_file
+
 from benchmarks.matrices import SMOLLM2
+from benchmarks.producer_memory import QWEN, save_model
 from benchmarks.timing import in_turns, print_table
 
 PEFT_SCRIPT = """
@@ -24,31 +30,50 @@ model.peft_config["default"].init_lora_weights = True
 model.save_pretrained(f"{output}/adapter")
 model.unload().save_pretrained(f"{output}/residual")
 """
-INIT = [str(Path(sys.executable).with_name("pissa")), "init", SMOLLM2, "--rank", "32"]
-COMMANDS = {
-    "`pissa init`": [*INIT, "--output"],
-    "`pissa init --no-verify`": [*INIT, "--no-verify", "--output"],
-    "PEFT script": [sys.executable, "-c", PEFT_SCRIPT, SMOLLM2],
+INIT = [str(Path(sys.executable).with_name("pissa")), "init"]
+TWO_8B_LAYERS = QWEN | {
+    "model_type": "qwen3",
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_attention_heads": 32,
+    "num_hidden_layers": 2,
+    "vocab_size": 1024,  # the loop would copy no embedding
 }
 
 
-def main() -> None:
-    stages = dict.fromkeys(COMMANDS, "")
+def command(words: list[str], stages: dict[str, float]) -> None:
+    with tempfile.TemporaryDirectory() as output:
+        subprocess.run([*words, output], check=True, capture_output=True)
+        if (manifest := Path(output, "manifest.json")).exists():
+            stages.update(json.loads(manifest.read_text())["seconds"])
 
-    def run(name: str) -> None:
-        with tempfile.TemporaryDirectory() as output:
-            subprocess.run([*COMMANDS[name], output], check=True, capture_output=True)
-            if (manifest := Path(output, "manifest.json")).exists():
-                seconds = json.loads(manifest.read_text())["seconds"]
-                stages[name] = ", ".join(f"{stage} {time:.1f}" for stage, time in seconds.items() if time >= 0.05)
 
-    seconds = in_turns({name: lambda name=name: run(name) for name in COMMANDS})
-    rows = (
-        [name, f"{seconds[name]:.1f} s", f"{seconds['PEFT script'] / seconds[name]:.2f}×", stages[name]]
-        for name in COMMANDS
-    )
-    print_table(f"{SMOLLM2}, r=32", ["Command", "Time", "Speed against PEFT", "Stages of the last run"], rows)
+def svd_loop(weights: list[torch.Tensor]) -> None:
+    for weight in weights:
+        torch.linalg.svd(weight.float(), full_matrices=False)
+
+
+def compare(model: str, arguments: dict[str, list[str]], peer: str, run_peer: object) -> Iterator[list[object]]:
+    stages = {name: {} for name in arguments}
+    ours = {name: partial(command, [*INIT, *words, "--output"], stages[name]) for name, words in arguments.items()}
+    seconds = in_turns(ours | {peer: run_peer}, once=[peer])
+    for name in arguments:
+        parts = [f"{stage} {time:.1f}" for stage, time in stages[name].items() if time >= 0.05]
+        beside = f"{peer}, {seconds[peer]:.1f} s"
+        yield [model, name, f"{seconds[name]:.1f} s", beside, f"{seconds[peer] / seconds[name]:.1f}×", ", ".join(parts)]
+
+
+def rows() -> Iterator[list[object]]:
+    small = [SMOLLM2, "--rank", "32"]
+    script = partial(command, [sys.executable, "-c", PEFT_SCRIPT, SMOLLM2], {})
+    arguments = {"`pissa init`": small, "`--no-verify`": [*small, "--no-verify"]}
+    yield from compare("SmolLM2-135M, r=32", arguments, "a PEFT script", script)
+    with tempfile.TemporaryDirectory() as folder:
+        save_model(Path(folder), TWO_8B_LAYERS)
+        weights = [w.clone() for name, w in load_file(f"{folder}/model.safetensors").items() if "_proj" in name]
+        arguments = {"`--no-verify`": [folder, "--rank", "64", "--no-verify"]}
+        yield from compare("Two Qwen3-8B-shaped layers, r=64", arguments, "the SVD loop", partial(svd_loop, weights))
 
 
 if __name__ == "__main__":
-    main()
+    print_table("Whole commands", ["Model", "Command", "Time", "Beside", "Ratio", "Stages of the last run"], rows())

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import threading
 import time
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -42,12 +43,17 @@ os.environ.update(
 
 @pytest.fixture(scope="session")
 def s3_client(tmp_path_factory):
+    with running_minio(tmp_path_factory.mktemp("minio")) as client:
+        yield client
+
+
+@contextmanager
+def running_minio(folder):
     """Starts the server, and gives a plain boto3 client for it."""
     import boto3
 
     if (program := shutil.which("minio")) is None:
         missing("needs a MinIO server: `minio` is not on PATH")
-    folder = tmp_path_factory.mktemp("minio")
     settings = {
         "HOME": str(folder),
         "MINIO_ROOT_USER": ACCESS_KEY,
