@@ -3,7 +3,7 @@
     python -m benchmarks.overhead [--dtype bfloat16]
     torchrun --nproc-per-node 1 -m benchmarks.overhead
 
-Eight tenants each take a step of 8×128 tokens, the optimizer included. The base runs one tenant's batch in transformers.
+Eight tenants each take a step of 8×128 tokens, the optimizer included. The base runs one such batch in transformers.
 """
 
 import argparse
