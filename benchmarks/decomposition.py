@@ -8,6 +8,7 @@ cores as threads. On GPUs the ranks share out the matrices for both. Both produc
 """
 
 import argparse
+import cProfile
 import os
 import tempfile
 from collections.abc import Callable, Iterator
@@ -24,6 +25,7 @@ from torch import Tensor
 from benchmarks import matrices
 from benchmarks.timing import cores, in_turns, print_table
 from pissa_serve.actors.svd import pissa_factors, top_triplets, working_bytes
+from pissa_serve.actors.svd.rows import Rows
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 PER_8B_LAYER = {(4096, 4096): 2, (4096, 1024): 2, (12288, 4096): 3}
@@ -144,8 +146,27 @@ def sharded_rows(rounds: int) -> Iterator[Row]:
         # Ranks that exchange nothing show what the machine allows: its cores share caches and memory.
         contenders = {"one": partial(solve, weight if me == 0 else None), "apart": partial(solve, weight)}
         one, apart, many = in_turns(contenders | {"many": together}, rounds).values()
-        ratios = f"{one / many:.2f}×", f"{count * one / apart:.2f}×"
+        serial = _serial_share(weight) if me == 0 else 1
+        dist.barrier()
+        ratios = f"{one / many:.2f}×", f"{1 / (serial + (1 - serial) / count):.2f}×", f"{count * one / apart:.2f}×"
         yield [f"{m}×{n}", f"{one:.3g} s", f"{many:.3g} s", *ratios, _mib(sent), _mib(weight.nbytes)]
+
+
+def _serial_share(weight: Tensor) -> float:
+    """The part of one rank's time that is not spent on its rows, and so stays with the leader."""
+    with cProfile.Profile() as profile:
+        top_triplets(weight[None], 64, device=DEVICE)
+    seconds = {entry.code: entry.totaltime for entry in profile.getstats()}
+    on_rows = (
+        Rows.__init__,
+        Rows.pack,
+        Rows.times,
+        Rows.transposed_times,
+        Rows.times_gram,
+        Rows.gram,
+        Rows.squared_norm,
+    )
+    return 1 - sum(seconds.get(method.__code__, 0) for method in on_rows) / seconds[top_triplets.__code__]
 
 
 def memory_rows() -> Iterator[Row]:
@@ -193,7 +214,16 @@ def run(me: int, count: int, meeting: str, chosen: list[str], rounds: int) -> No
         header = ["Weights", "r", "Ours", "PEFT `pissa`", "PEFT `pissa_niter_16`", "Our B·A error", "`niter_16`'s"]
         report(f"Decomposition on {count} ranks", header, speed_rows(chosen, rounds))
     if "sharded" in chosen:
-        header = ["Shape", "One rank", f"{count} ranks", "Speed-up", "A matrix each", "Exchanged", "Gathering in fp32"]
+        header = [
+            "Shape",
+            "One rank",
+            f"{count} ranks",
+            "Speed-up",
+            "Its limit",
+            "A matrix each",
+            "Exchanged",
+            "Gathering in fp32",
+        ]
         report("One matrix sharded by rows, r=64", header, sharded_rows(rounds))
     if "memory" in chosen and me == 0:
         header = ["Shape", "Input", "r", "Solver's peak", "Estimate", "With the input, in fp32 slices"]

@@ -18,7 +18,7 @@ from pissa_serve.clients.errors import ArtifactError, ConflictError, PissaError
 from pissa_serve.clients.schemas.jobs import UNFINISHED
 from pissa_serve.clients.schemas.manifest import MANIFEST_NAME
 from pissa_serve.service.access import in_store, real, within
-from pissa_serve.service.background import logger
+from pissa_serve.service.logs import logger
 from pissa_serve.service.principal import Principal
 from pissa_serve.service.records.jobs import PLACES_LOCK, JobRecords, charge, find_job
 from pissa_serve.service.records.tables import JobRow, now
