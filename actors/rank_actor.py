@@ -17,7 +17,7 @@ import ray
 
 from pissa_serve.actors.machine import interface_with, is_out_of_memory, usable_cores
 from pissa_serve.actors.rank_reports import take_reports
-from pissa_serve.clients.errors import PissaError, RankError, RankMemoryError
+from pissa_serve.clients.errors import PissaError, RankError, RankMemoryError, StorageError
 from pissa_serve.clients.schemas.pools import RankInfo
 
 # Callers watch for dead and late ranks. A collective may wait long for a peer that reads or uploads a large file.
@@ -119,6 +119,8 @@ class RankActor:
     def _attempt(self, action: Callable[[], Any]) -> Any:
         try:
             return action()
+        except StorageError as error:  # a disk or a credential may be one node's alone
+            return Failure(StorageError(f"Rank {self._rank}: {error}"), deliberate=True, time=time.time())
         except PissaError as error:
             return Failure(error, deliberate=True, time=time.time())
         except Exception as error:

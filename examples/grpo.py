@@ -1,7 +1,7 @@
 """GRPO on GSM8K with a KL term against the original model, with LoRA and PiSSA as two tenants of one pool.
 
     python -m examples.grpo examples/init/qwen3-0.6b.toml --output out/grpo
-    python -m examples.grpo examples/init/qwen3-30b-a3b.toml --output out/grpo
+    python -m examples.grpo examples/init/qwen3-30b-a3b.toml --output out/grpo --device-gib 28
 
 It needs a running `pissa serve` and PISSA_API_KEY. Tested on shrunken random models, never on the real Qwen weights.
 """
@@ -17,7 +17,7 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
-from examples.side_by_side import argument_parser, prompt_tokens, read_config, read_problems, two_tenants
+from examples.side_by_side import argument_parser, count, prompt_tokens, read_config, read_problems, two_tenants
 from pissa_serve.clients import Adapter, Client, Datum
 
 
@@ -75,18 +75,20 @@ def learn(adapter: Adapter, rollouts: list[Rollout], rate: float, kl_weight: flo
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argument_parser(__doc__, lora_rate=2e-5, pissa_rate=2e-6)
-    parser.add_argument("--steps", type=int, default=100)
-    parser.add_argument("--batch-size", type=int, default=32, help="problems in a step")
-    parser.add_argument("--group-size", type=int, default=8, help="samples for each problem")
-    parser.add_argument("--max-tokens", type=int, default=512)
+    parser.add_argument("--steps", type=count, default=100)
+    parser.add_argument("--batch-size", type=count, default=32, help="problems in a step")
+    parser.add_argument("--group-size", type=count, default=8, help="samples for each problem")
+    parser.add_argument("--max-tokens", type=count, default=512)
     parser.add_argument("--kl-weight", type=float, default=0.04)
     options = parser.parse_args(arguments)
     config, rates = read_config(options), {"lora": options.lora_rate, "pissa": options.pissa_rate}
     tokenizer = AutoTokenizer.from_pretrained(config["model"], revision=config.get("revision"), trust_remote_code=False)
     tasks = [(prompt_tokens(tokenizer, p["question"]), p["answer"]) for p in read_problems(options.data, "train")]
+    if options.batch_size > len(tasks):
+        parser.error(f"--batch-size is above the {len(tasks)} training problems")
     sampling = {"num_samples": options.group_size, "max_tokens": options.max_tokens}
 
-    with Client() as client, two_tenants(client, config, options.job) as tenants, ThreadPoolExecutor() as threads:
+    with Client() as client, two_tenants(client, config, options) as tenants, ThreadPoolExecutor() as threads:
 
         def train(name: str, step: int) -> dict[str, float]:
             batch = random.Random(step).sample(tasks, options.batch_size)

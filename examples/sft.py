@@ -1,7 +1,7 @@
 """Supervised fine-tuning on GSM8K, with LoRA and PiSSA as two tenants of one pool.
 
     python -m examples.sft examples/init/qwen3-0.6b.toml --output out/sft
-    python -m examples.sft examples/init/qwen3-30b-a3b.toml --output out/sft
+    python -m examples.sft examples/init/qwen3-30b-a3b.toml --output out/sft --device-gib 21
 
 It needs a running `pissa serve` and PISSA_API_KEY. Tested on shrunken random models, never on the real Qwen weights.
 """
@@ -12,7 +12,7 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
-from examples.side_by_side import argument_parser, prompt_tokens, read_config, read_problems, two_tenants
+from examples.side_by_side import argument_parser, count, prompt_tokens, read_config, read_problems, two_tenants
 from pissa_serve.clients import Adapter, Client, Datum
 
 
@@ -47,16 +47,18 @@ def evaluate(tenants: dict[str, Adapter], batch: list[Datum]) -> dict[str, float
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argument_parser(__doc__, lora_rate=2e-4, pissa_rate=4e-5)
-    parser.add_argument("--steps", type=int, default=200)
-    parser.add_argument("--batch-size", type=int, default=32)
-    parser.add_argument("--held-out", type=int, default=200, help="test problems, scored every 20 steps")
+    parser.add_argument("--steps", type=count, default=200)
+    parser.add_argument("--batch-size", type=count, default=32)
+    parser.add_argument("--held-out", type=count, default=200, help="test problems, scored every 20 steps")
     options = parser.parse_args(arguments)
     config, peaks = read_config(options), {"lora": options.lora_rate, "pissa": options.pissa_rate}
     tokenizer = AutoTokenizer.from_pretrained(config["model"], revision=config.get("revision"), trust_remote_code=False)
     problems, draw = read_problems(options.data, "train"), random.Random(0)
+    if options.batch_size > len(problems):
+        parser.error(f"--batch-size is above the {len(problems)} training problems")
     held_out = batch_of(tokenizer, read_problems(options.data, "test")[: options.held_out])
 
-    with Client() as client, two_tenants(client, config, options.job) as tenants:
+    with Client() as client, two_tenants(client, config, options) as tenants:
         print(json.dumps({"step": 0, "held_out": evaluate(tenants, held_out)}), flush=True)
         for step in range(1, options.steps + 1):
             batch = batch_of(tokenizer, draw.sample(problems, options.batch_size))

@@ -11,7 +11,13 @@ from typing import Any
 from pissa_serve.clients import Adapter, Client
 
 POOL_SETTINGS = ("model", "revision", "dtype", "tp", "pp", "ep", "etp", "ranks")
-ADAPTER_SETTINGS = ("rank", "alpha", "rslora", "targets", "layers", "expert_rank")
+ADAPTER_SETTINGS = {"rank", "alpha", "rslora", "targets", "layers", "expert_rank"}
+
+
+def count(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
 
 
 def argument_parser(description: str | None, lora_rate: float, pissa_rate: float) -> argparse.ArgumentParser:
@@ -22,6 +28,7 @@ def argument_parser(description: str | None, lora_rate: float, pissa_rate: float
     parser.add_argument("--model", help="in place of the file's")
     parser.add_argument("--dtype", help="in place of the file's")
     parser.add_argument("--job", help="the id of an earlier init job with these settings, to use again")
+    parser.add_argument("--device-gib", type=count, help="a new pool's room for adapters on each rank")
     parser.add_argument("--lora-rate", type=float, default=lora_rate)
     parser.add_argument("--pissa-rate", type=float, default=pissa_rate)
     return parser
@@ -56,22 +63,28 @@ def prompt_tokens(tokenizer: Any, question: str) -> list[int]:
 
 
 @contextmanager
-def two_tenants(client: Client, config: dict[str, Any], job_id: str | None) -> Iterator[dict[str, Adapter]]:
+def two_tenants(client: Client, config: dict[str, Any], options: argparse.Namespace) -> Iterator[dict[str, Adapter]]:
     """A PiSSA adapter from an init job's step-zero checkpoint, and a LoRA of the same shape on the same base."""
     model = config["model"]
-    job = client.init_job(job_id) if job_id else client.submit_init(**config)
+    job = client.init_job(options.job) if options.job else client.submit_init(**config)
     print(f"Init job: {job.id}", flush=True)
     job.wait()
 
     with ExitStack() as stack:
         # The pool starts after the job, so that both can use the same GPUs. One that is already running is shared.
-        running = [pool for pool in client.list_pools() if pool.status != "stopped"]
-        if not any(model in (pool.name, pool.settings.model) for pool in running):
-            pool = client.start_pool(**{name: config[name] for name in POOL_SETTINGS if name in config})
+        settings = {name: config[name] for name in POOL_SETTINGS if name in config}
+        if options.device_gib:
+            settings["device_bytes"] = options.device_gib * 2**30
+        running = {pool.id: pool for pool in client.list_pools() if pool.status != "stopped"}
+        pool = next((pool for pool in running.values() if model in (pool.name, pool.settings.model)), None)
+        pool = pool or client.start_pool(**settings)
+        if pool.id not in running:
             stack.callback(client.stop_pool, pool.id)
-        shape = {name: config[name] for name in ADAPTER_SETTINGS if name in config}
-        lora = client.create_adapter(model, init="lora", **shape)
+        for name in settings.keys() & {"dtype", "device_bytes"}:
+            if getattr(pool.settings, name) != settings[name]:
+                raise SystemExit(f"The running pool's {name} is {getattr(pool.settings, name)}, not {settings[name]}.")
         pissa = client.create_adapter(model, job=job)
+        lora = client.create_adapter(model, init="lora", **pissa.info().settings.model_dump(include=ADAPTER_SETTINGS))
         yield {"lora": lora, "pissa": pissa}
         lora.delete()  # after a failure both stay on the server, with what they have learnt
         pissa.delete()

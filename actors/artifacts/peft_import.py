@@ -126,7 +126,7 @@ def _check_kind(fields: Mapping[str, Any]) -> None:
 
 def _check_base(store: ObjectStore, fields: Mapping[str, Any], base: SourceRecord) -> None:
     named = str(fields.get("base_model_name_or_path")).rstrip("/")
-    if named.rpartition("/")[2] == "residual" and base.model.rpartition("/")[2] != "residual":
+    if "residual" in named.rpartition("/")[2].lower() and "residual" not in base.model.rpartition("/")[2].lower():
         raise ArtifactError(
             f"The adapter belongs to a PiSSA residual, not to {base.model}. Start from the init job's checkpoint."
         )

@@ -10,7 +10,7 @@ from pissa_serve.clients.schemas.problems import validated
 from pissa_serve.clients.toml_file import read_settings
 
 MAX_LAYERS = 4096
-_CHOICES = ("dtype", "adapter_dtype", "expert_format", "init")
+_CHOICES = ("dtype", "adapter_dtype", "expert_format", "init", "schedule")
 
 
 def build_request(recipe: Path | None, flags: dict[str, Any]) -> InitRequest:
@@ -47,5 +47,5 @@ def parse_layers(value: Any) -> list[int]:
 
 
 def _words(value: Any) -> list[str]:
-    items = value if isinstance(value, list) else [value]
+    items = value if isinstance(value, list | tuple) else [value]
     return [word for item in items for word in str(item).replace(",", " ").split()]

@@ -11,8 +11,6 @@ import typer
 from pissa_serve.clients.cli.sides import JsonOption
 from pissa_serve.clients.errors import InvalidRequestError, UnavailableError
 
-_CHOICES = ("init", "schedule", "dtype")
-
 
 def _in_panel(panel: str) -> Any:
     return lambda text, *names: typer.Option(*names, help=text, rich_help_panel=panel, show_default=False)
@@ -71,17 +69,16 @@ def train(
             f"pissa train needs a tokenizer ({missing[0]} is missing): pip install 'pissa-serve[server]', "
             "or to train on a server only: pip install transformers jinja2"
         )
-    from pissa_serve.clients.cli.recipe import parse_layers
+    from pissa_serve.clients.cli.recipe import as_fields
     from pissa_serve.clients.schemas.pools import PoolRequest
     from pissa_serve.clients.schemas.problems import validated
     from pissa_serve.service.finetune.run import run_training
     from pissa_serve.service.finetune.settings import DataSettings, Recipe
 
-    flags = context.params | {name: context.params[name] and context.params[name].lower() for name in _CHOICES}
-    flags["targets"] = " ".join(targets).replace(",", " ").split() if targets else None
-    flags |= {"model": None, "layers": parse_layers(layers) if layers else None}
+    given = {name: value for name, value in context.params.items() if value not in (None, ()) and name != "model"}
+    flags = as_fields(given)
     for_data, for_recipe, for_pool = (
-        {name: value for name, value in flags.items() if name in schema.model_fields and value is not None}
+        {name: value for name, value in flags.items() if name in schema.model_fields}
         for schema in (DataSettings, Recipe, PoolRequest)
     )
     if (server := server or os.environ.get("PISSA_SERVER", "").strip()) and for_pool:

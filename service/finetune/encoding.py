@@ -1,11 +1,11 @@
 """Turns a chat into tokens, and marks those that the assistant says."""
 
-import os
 import re
 import tempfile
 from array import array
 from dataclasses import dataclass
 from datetime import datetime
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from pissa_serve.clients.errors import InvalidRequestError, ModelError
 from pissa_serve.service.finetune.chats import Chat, Message
 
 Spans = list[tuple[int, int]]
+_MARK = "\ue000answer\ue000"
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +32,8 @@ def load_tokenizer(location: str, revision: str | None) -> Any:
     advice = "Name a Hub id or a folder that has one with --tokenizer."
     with tempfile.TemporaryDirectory() as folder:
         if remote := location.lower().startswith("s3://"):
+            if find_spec("boto3") is None or find_spec("torch") is None:
+                raise ModelError(f"Reading {location} needs pissa-serve[server]. {advice}")
             source = resolve_source(location)
             for name in (CONFIG, *source.side_files):
                 Path(folder, name).parent.mkdir(exist_ok=True)
@@ -82,15 +85,25 @@ class Encoder:
         """
         texts: list[tuple[str, Spans]] = []
         for index in (index for index, message in enumerate(messages) if message.trained):
-            prompt, whole = self._render(messages[:index], True), self._render(messages[: index + 1], False)
-            if whole.rstrip().endswith(self._controls):  # the model stops before the line break after its end token
-                whole = whole.rstrip()
-            start = len(prompt if whole.startswith(prompt) else os.path.commonprefix([prompt, whole]))  # noqa: RUF071
-            if start == len(whole):
-                raise InvalidRequestError("the chat template leaves out the answer. Try --plain.")
-            earlier = texts.pop()[1] if texts and whole[:start].startswith(texts[-1][0]) else []
-            texts.append((whole, [*earlier, (start, len(whole))]))
+            prompt = self._render(messages[:index], True)
+            whole = prompt + self._answer(messages[:index], messages[index], prompt)
+            earlier = texts.pop()[1] if texts and prompt.startswith(texts[-1][0]) else []
+            texts.append((whole, [*earlier, (len(prompt), len(whole))]))
         return texts
+
+    def _answer(self, history: tuple[Message, ...], message: Message, prompt: str) -> str:
+        """What the model should say after `prompt`, up to its end token."""
+        whole = self._render((*history, message), False)
+        if whole.startswith(prompt):
+            answer = whole[len(prompt) :]
+        else:  # Mistral's template, for one, writes the system message only while the last turn is the user's
+            lead = self._render((*history, Message(message.role, _MARK)), False).partition(_MARK)[0]
+            start = len(lead if prompt[-1:].isspace() else lead.rstrip())
+            answer = whole[start:] if whole.startswith(lead) else ""
+        if not answer or "".join(message.content.split()) not in "".join(answer.split()):
+            raise InvalidRequestError("the chat template leaves out the answer, or a part of it. Try --plain.")
+        # The model stops before the line break after its end token.
+        return answer.rstrip() if answer.rstrip().endswith(self._controls) else answer
 
     def _render(self, messages: tuple[Message, ...], prompting: bool) -> str:
         turns = [{"role": message.role, "content": message.content} for message in messages]

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from pissa_serve.actors.rank_reports import report_progress
-from pissa_serve.clients.errors import ModelError
+from pissa_serve.clients.errors import ModelError, StorageError
 
 
 class Worker:
@@ -45,6 +45,10 @@ class Worker:
 
     def refuse(self):
         raise ModelError("refused by all")
+
+    def store(self):
+        if self.rank == 1:
+            raise StorageError("the disk is full")
 
     def fail(self, how):
         if self.rank == 1:

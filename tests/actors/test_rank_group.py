@@ -9,7 +9,7 @@ from huggingface_hub import constants
 
 from pissa_serve.actors.machine import cpu_quota, local_ranks, logical_cpus, usable_cores
 from pissa_serve.actors.rank_group import RankGroup, available_ranks
-from pissa_serve.clients.errors import JobCancelledError, LayoutError, ModelError, RankError
+from pissa_serve.clients.errors import JobCancelledError, LayoutError, ModelError, RankError, StorageError
 from tests.ray_cluster import eventually, live_placement_groups
 
 WORKER = "tests.actors.rank_workers:Worker"
@@ -42,6 +42,8 @@ def test_ranks_share_a_process_group_and_report_progress(group, tmp_path):
 
     with pytest.raises(ModelError, match="refused by all"):
         group.call("refuse")
+    with pytest.raises(StorageError, match="Rank 1: the disk is full"):
+        group.call("store")
     assert group.call("total") == [(0, 21), (1, 21)]
     with pytest.raises(RankError, match="from rank 1"):
         group.call("fail", "hang", timeout=2)

@@ -55,6 +55,25 @@ def test_a_template_that_rewrites_earlier_turns_gives_a_sequence_for_each(tokeni
     assert marked(tokenizer, CHAT) == ["2020/s:S/u:Q1/a:[(think)A1]", "2020/s:S/u:Q1/a:A1/u:Q2/a:[(think)é2]"]
 
 
+def test_a_template_that_moves_the_system_message_trains_only_the_answers(tokenizer):
+    tokenizer.chat_template = (
+        "{% for m in messages[1:] %}{% if m.role == 'user' %}<{{ messages[0].content + '+' if loop.last }}"
+        "{{ m.content }}>{% else %} {{ m.content }};{% endif %}{% endfor %}"
+    )
+    assert marked(tokenizer, CHAT) == ["<S+Q1>[ A1;]", "<Q1> A1;<S+Q2>[ é2;]"]
+
+
+@pytest.mark.parametrize("opening", ["", "(think)"])
+def test_a_template_that_drops_an_answers_reasoning_is_refused(tokenizer, opening):
+    tokenizer.chat_template = (
+        "{% for m in messages %}/{{ m.role[0] }}:{{ m.content.split('(end)')[-1] }}{% endfor %}"
+        "{% if add_generation_prompt %}/a:" + opening + "{% endif %}"
+    )
+    assert marked(tokenizer, PAIR) == [f"/u:Q/a:{opening}[A]"]
+    with pytest.raises(InvalidRequestError, match="or a part of it"):
+        marked(tokenizer, Chat(1, (Message("user", "Q"), Message("assistant", "hm(end)A", True))))
+
+
 def test_the_plain_form(tokenizer):
     assert marked(tokenizer, PAIR, plain=True) == ["Q\n[A<|im_end|>]"]
     tokenizer.chat_template = None
