@@ -19,6 +19,7 @@ from pissa_serve.clients.errors import JobCancelledError, LayoutError, PissaErro
 from pissa_serve.clients.schemas.pools import RankInfo
 
 POLL_SECONDS = 0.2
+FROZEN_SECONDS = 600
 GRACE_SECONDS = 2.0
 """How long after a failure the other ranks get to finish, or to turn out to be its cause."""
 _LASTING = "pissa-pool-"
@@ -155,6 +156,7 @@ class RankGroup:
         pending = {call: rank for rank, call in enumerate(calls)}
         results: list[Any] = [None] * len(calls)
         failures: list[Failure] = []
+        heard = [time.monotonic()] * len(calls)
         try:
             while pending and time.monotonic() < deadline:
                 ready, _ = ray.wait(list(pending), num_returns=len(pending), timeout=POLL_SECONDS)
@@ -165,7 +167,7 @@ class RankGroup:
                         failures.append(results[rank])
                         deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
                 if on_progress and not failures:
-                    self._relay(on_progress)
+                    self._relay(on_progress, heard)
                 if pending and cancelled and cancelled():
                     raise JobCancelledError("The job was cancelled.")
             if pending and not failures:
@@ -180,13 +182,16 @@ class RankGroup:
             raise _root_cause(failures)
         return results
 
-    def _relay(self, on_progress: Callable[[int, Any], None]) -> None:
+    def _relay(self, on_progress: Callable[[int, Any], None], heard: list[float]) -> None:
         asked = [actor.reports.remote() for actor in self._actors]
         ray.wait(asked, num_returns=len(asked), timeout=GRACE_SECONDS)
         for rank, answer in enumerate(asked):
-            with suppress(RayError):  # a dead or frozen rank shows in the call itself
+            with suppress(RayError):  # a dead rank shows in the call itself
                 for value in ray.get(answer, timeout=0):
                     on_progress(rank, value)
+                heard[rank] = time.monotonic()
+            if time.monotonic() - heard[rank] > FROZEN_SECONDS:
+                raise RankError(f"Rank {rank} has shown no sign of life for {FROZEN_SECONDS} s.")
 
 
 def _deadline(timeout: float | None) -> float:

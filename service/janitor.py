@@ -43,4 +43,4 @@ def _sweep_requests(settings: Settings, database: Database) -> None:
         with database.transaction() as session:
             if not (numbers := session.scalars(select(RequestRow.number).where(*expired).limit(BATCH)).all()):
                 return
-            session.execute(delete(RequestRow).where(RequestRow.number.in_(numbers)))
+            session.execute(delete(RequestRow).where(RequestRow.number.in_(numbers), *expired))  # numbers are reused

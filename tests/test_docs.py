@@ -11,6 +11,7 @@ import pytest
 import typer
 
 from pissa_serve.clients.cli import build_app
+from pissa_serve.clients.cli.recipe import as_fields
 from pissa_serve.clients.schemas.init import InitRequest
 from pissa_serve.clients.schemas.pools import PoolRequest
 from pissa_serve.service.settings import Settings
@@ -63,7 +64,7 @@ def test_the_commands_parse():
 
 def test_the_settings_are_valid_and_all_are_described():
     for fields in [tomllib.loads(block) for page in PAGES for block in blocks(page, "toml")]:
-        (InitRequest if "rank" in fields else Settings)(**fields)
+        InitRequest(**as_fields(fields)) if "rank" in fields else Settings(**fields)
     for schema, page in ((Settings, "operations"), (PoolRequest, "pools"), (InitRequest, "api")):
         described = set(re.findall(r"`(\w+)`", (ROOT / f"docs/{page}.md").read_text("utf-8")))
         assert schema.model_fields.keys() <= described

@@ -32,7 +32,7 @@ class CheckpointIndex(Answer):
     base: SourceRecord = Field(description="The original model, also for PiSSA.")
     settings: LoraSettings
     init: Literal["lora", "pissa"]
-    step: int = Field(ge=0, description="Optimizer steps taken.")
+    step: int = Field(ge=0, le=2**24, description="Optimizer steps taken, as far as Adam's fp32 counter goes.")
     kinds: tuple[Kind, ...] = Field(description="The tensors stored for each factor.")
     start_is_weight: bool = Field(False, description="PiSSA's starting factors equal the weights and are not stored.")
     shards: dict[ShardName, Shard]

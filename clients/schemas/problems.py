@@ -1,6 +1,7 @@
 """Errors on the wire, and validation failures in words."""
 
 from collections.abc import Iterable, Mapping
+from itertools import islice
 from typing import Any, Self, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -37,7 +38,7 @@ class ErrorAnswer(Answer):
 def describe_failures(failures: Iterable[Mapping[str, Any]]) -> str:
     """Name each field that pydantic refused. Values are left out, since one may be a secret."""
     sentences = []
-    for failure in list(failures)[:MAX_PROBLEMS_SHOWN]:
+    for failure in islice(failures, MAX_PROBLEMS_SHOWN):
         field = ".".join(map(str, failure["loc"]))[:200]
         wording = _WORDING.get(failure["type"])
         sentences.append(f"{field} {wording}" if wording else f"{field}: {failure['msg']}".removeprefix(": "))

@@ -19,7 +19,9 @@ def _named(loss: Any) -> Any:
 
 
 Item = TypeVar("Item")
-PerToken = Annotated[list[Item], Field(min_length=1, max_length=MAX_SEQUENCE_TOKENS), BeforeValidator(_as_list)]
+Listed = Annotated[list[Item], Field(fail_fast=True)]
+"""Refused at its first bad item: describing millions of them would stall the server."""
+PerToken = Annotated[Listed[Item], Field(min_length=1, max_length=MAX_SEQUENCE_TOKENS), BeforeValidator(_as_list)]
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 LossName = Literal["cross_entropy", "importance_sampling", "ppo", "cispo", "dro"]
 AdapterDType = Literal["float32", "bfloat16"]
@@ -75,7 +77,7 @@ class Loss(Schema):
 class PassRequest(Schema):
     """A `forward_backward`."""
 
-    data: list[Datum] = Field(min_length=1, max_length=2**16)
+    data: Listed[Datum] = Field(min_length=1, max_length=2**16)
     loss: Annotated[Loss, BeforeValidator(_named, json_schema_input_type=Loss | LossName)] = Loss()
 
 

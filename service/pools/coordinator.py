@@ -136,6 +136,7 @@ class Coordinator:
     def _feed(self, engine: Engine, ranks: Ranks, journal: Journal) -> None:
         tended, pause, store = 0.0, 0.0, meters.NO_STORE
         logger.info("The pool has its ranks.")
+        engine.resume()
         while not self._stopping.is_set():
             engine.add(journal.take(_taken(self._announced, pause)))
             if time.monotonic() - tended > TEND_SECONDS:

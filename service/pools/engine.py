@@ -1,5 +1,6 @@
 """Feeds one group of ranks from the log. When the ranks are lost it is thrown away, and a new one reads the log."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Iterable
@@ -19,6 +20,7 @@ from pissa_serve.service.records.journal import Journal, Outcome
 from pissa_serve.service.settings import Settings
 
 PASSES = ("forward", "forward_backward")
+SHARED = (*PASSES, "optim_step")
 STEPS_PER_TENANT = 64
 QUIET_SECONDS = 0.05
 """A pass with room left waits for more while requests keep coming this close together, at most as long as one takes."""
@@ -38,6 +40,13 @@ class Engine:
         self._active: dict[str, Lane] = {}
         """Those with requests, the one served longest ago first."""
         self._last_arrival = self._pass_seconds = 0.0
+        self._retrial = False
+        """Whether a request that was present at a crash is to run. No write goes on beside it, to share its blame."""
+
+    def resume(self) -> None:
+        queued = self._journal.take()
+        self._saves.discard_attempts(queued)
+        self.add(queued)
 
     def add(self, tickets: Iterable[Ticket]) -> None:
         for ticket in tickets:
@@ -54,14 +63,17 @@ class Engine:
 
     def release(self, adapter_id: str) -> None:
         if lane := self._lanes.get(adapter_id):
-            lane.used = -float("inf")
+            lane.used = -math.inf
 
     def work(self) -> bool:
         """One round: the quick requests, and then one pass. False if there was nothing to do."""
         self._ranks.suspects = ()
         self.writes.poll()
-        touched = self._errands() + self._steps()
-        passed = self._pass()
+        touched, passed = self._errands(), None
+        self._retrial = self._sampling.suspected or any(lane.suspected for lane, _ in self._ready(SHARED))
+        if not (self._retrial and self.writes.tickets):
+            touched += self._steps()
+            passed = self._pass()
         for lane in touched + (passed or []):
             self._snapshot_if_due(lane, leaving=False)
             if self._active.pop(lane.id, None) and lane.tickets:
@@ -72,7 +84,7 @@ class Engine:
     @property
     def suspects(self) -> list[Ticket]:
         """The requests that the ranks are working on."""
-        return [*self._ranks.suspects, *self._saves.writing]
+        return [*self._ranks.suspects, *self.writes.tickets]
 
     @property
     def expecting(self) -> bool:
@@ -94,6 +106,7 @@ class Engine:
                 self._active.pop(lane.id, None)
         self._ranks.suspects = ()
         self._sampling.tidy()
+        self._saves.cancel_exports(moment)
 
     def drain(self) -> bool:
         """Finish what is being written and snapshot the rest, so that the next start replays nothing."""
@@ -103,7 +116,7 @@ class Engine:
         return not self.writes.busy
 
     def close(self) -> None:
-        self._saves.close()
+        self._saves.cancel_exports(math.inf)
         self.writes.close()
 
     def _errands(self) -> list[Lane]:
@@ -130,7 +143,7 @@ class Engine:
         elif ticket.crashes >= FATAL_CRASHES:
             raise _fatal()
         elif ticket.kind in ("create", "load"):
-            if self.writes.full:
+            if self.writes.crowded or self._yields(ticket):
                 return False
             self._residence.start(lane, ticket)
         elif not lane.resident:
@@ -138,8 +151,13 @@ class Engine:
                 return False
             self._residence.restore(lane)
         else:
-            return self._saves.begin(lane, ticket)
+            # A snapshot cannot pass a save, so a stream of saves must leave it a turn.
+            self._snapshot_if_due(lane, leaving=False)
+            return not (self._snapshots.wanted(lane) or self._yields(ticket)) and self._saves.begin(lane, ticket)
         return True
+
+    def _yields(self, writing: Ticket) -> bool:
+        return self._retrial and not writing.crashes
 
     def _steps(self) -> list[Lane]:
         lanes, counts = [], Counter[str]()
@@ -147,7 +165,7 @@ class Engine:
             counts[lane.tenant] += 1
             if counts[lane.tenant] <= STEPS_PER_TENANT:
                 lanes.append(lane)
-        lanes = [lane for lane in lanes if any(ticket.crashes for ticket in lane.waiting)][:1] or lanes
+        lanes = [lane for lane in lanes if lane.suspected][:1] or lanes
         if lanes:
             self._ranks.suspects = [ticket for lane in lanes for ticket in lane.waiting]
             self._passes.step(lanes)
@@ -195,7 +213,7 @@ class Engine:
 
 def _shares_a_call(lane: Lane, ticket: Ticket) -> bool:
     fatal = ticket.crashes >= FATAL_CRASHES and not ticket.replay
-    return lane.resident and ticket.kind in (*PASSES, "optim_step") and not fatal
+    return lane.resident and ticket.kind in SHARED and not fatal
 
 
 def _fatal() -> RankError:

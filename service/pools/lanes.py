@@ -73,6 +73,10 @@ class Lane:
         """The first request that has no answer yet, if any. Whatever goes wrong on the way to it is its failure."""
         return next(([ticket] for ticket in self.tickets if not ticket.replay), [])
 
+    @property
+    def suspected(self) -> bool:
+        return any(ticket.crashes for ticket in self.waiting)
+
     def pass_turn(self, ticket: Ticket, changed: bool = False, seconds: float = 0.0) -> None:
         self.tickets.remove(ticket)
         self.position, self.used = max(self.position, ticket.seq), time.monotonic()

@@ -48,7 +48,7 @@ class Passes:
         if ticket.work is None and ticket.tokens > self.pass_tokens:
             ticket.work = self._cut(lane, ticket)
         tokens = _tokens(ticket.work.pieces[0]) if ticket.work else ticket.tokens
-        alone = not self._ranks.settings.mixing or any(each.crashes for each in lane.waiting)
+        alone = not self._ranks.settings.mixing or lane.suspected
         return Candidate(lane, lane.tenant, ticket.kind, tokens, alone)
 
     def run(self, lanes: Sequence[Lane]) -> None:
@@ -100,7 +100,7 @@ class Passes:
             held = min(self._micro, sum(map(_tokens, works)))
             longest = max(len(datum.tokens) for work in works for datum in work.data)
             if isinstance(lost.cause, RankMemoryError) and held > longest:
-                raise SmallerBatches(max(held // 4, longest)) from lost
+                raise SmallerBatches(max(self._micro // 4, longest)) from lost
             raise
         return results
 

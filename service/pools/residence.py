@@ -26,6 +26,8 @@ class Residence:
         """Create or load. Stored weights may change later, so they are snapshotted before the answer."""
         row, source = self._journal.adapter(lane.id), self._journal.payload(ticket)
         spec, origin = self._read(row, source) if source.location else (_spec(row), None)
+        if not row.size:
+            self._journal.reserve(lane, self._snapshot_bytes(spec))
         self.leave(lane)
         self._ranks.call("create", lane.id, spec, origin, slow=True)
         lane.resident, lane.applied, lane.loading = True, ticket.seq, True
@@ -103,6 +105,12 @@ class Residence:
                 "Create a new adapter from them."
             )
         return replace(spec, seed=row.seed, dtype=row.dtype, expert_dtype=row.expert_dtype), origin
+
+    def _snapshot_bytes(self, spec: TenantSpec) -> int:
+        """In fp32: weights, both moments and any starting factors."""
+        targeted = select_projections(self._plan.architecture.projections, spec.settings)
+        parameters = sum(p.rank_under(spec.settings) * (p.in_features + p.out_features) for p in targeted)
+        return 4 * parameters * (3 + (spec.init == "pissa"))
 
     def _shape(self, spec: TenantSpec) -> object:
         """The same for all spellings of the same settings."""

@@ -1,6 +1,10 @@
 """The checkpoints and exports that tenants ask for."""
 
+import time
+from collections import Counter
+from collections.abc import Iterable
 from concurrent.futures import Future
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -13,8 +17,9 @@ from pissa_serve.clients.schemas.checkpoints import EXPORTS, SaveRequest
 from pissa_serve.clients.schemas.manifest import FileRecord
 from pissa_serve.service.pools.lanes import Lane, Ticket
 from pissa_serve.service.pools.plan import PoolPlan
+from pissa_serve.service.pools.ranks import SLOW_DEADLINES
 from pissa_serve.service.pools.sampling import Samplers
-from pissa_serve.service.pools.writes import Writes
+from pissa_serve.service.pools.writes import MAX_WRITES, Writes
 from pissa_serve.service.records.journal import Journal, Outcome
 from pissa_serve.service.records.tables import now
 from pissa_serve.service.settings import Settings
@@ -48,26 +53,35 @@ class Saves:
     ) -> None:
         self._settings, self._plan, self._journal = settings, plan, journal
         self._writes, self._samplers = writes, samplers
-        self._exports: dict[str, Any] = {}
-        self.writing: set[Ticket] = set()
+        self._exporting: set[str] = set()
+        """Adapters. Each has one export at a time, so that an earlier one never overwrites a later one."""
+        self._deadlines: dict[Any, float] = {}
+        """Of the running export tasks."""
+
+    def discard_attempts(self, queued: Iterable[Ticket]) -> None:
+        """Remove what earlier ranks had begun to write for these requests, open uploads included."""
+        places: Counter[str] = Counter()
+        for ticket in sorted((ticket for ticket in queued if ticket.kind == "save"), key=lambda each: each.seq):
+            places[ticket.adapter] += 1
+            if places[ticket.adapter] <= MAX_WRITES:  # later ones cannot have begun
+                with suppress(PissaError):
+                    open_store(self._place(ticket)[1]).clear()
 
     def begin(self, lane: Lane, ticket: Ticket) -> bool:
         """False: too much is being written, so ask again later."""
         request = ticket.work = ticket.work or self._journal.payload(ticket)
         exporting = request.format in EXPORTS
-        if self._writes.full or (exporting and len(self._exports) >= MAX_EXPORTS):
+        if self._writes.crowded or (exporting and (lane.id in self._exporting or len(self._exporting) >= MAX_EXPORTS)):
             return False
-        # The id comes from the request, so that an attempt after a crash writes to the same place.
-        checkpoint_id = ticket.id.replace("request", "checkpoint")
-        location = f"{self._settings.home(lane.tenant)}/checkpoints/{checkpoint_id}"
+        checkpoint_id, location = self._place(ticket)
         weights = f"{location}/weights" if exporting else location
         lane.pass_turn(ticket)
         lane.saves += 1
-        self.writing.add(ticket)
 
         def end(error: PissaError | None) -> None:
             lane.saves -= 1
-            self._exports.pop(ticket.id, None)
+            if exporting:
+                self._exporting.remove(lane.id)
             if error:
                 self._samplers.drop(checkpoint_id)
                 self._journal.finish([Outcome(ticket, error)])
@@ -84,25 +98,38 @@ class Saves:
             return end(None)
 
         def written(index: CheckpointIndex | PissaError) -> None:
-            self.writing.remove(ticket)
             if isinstance(index, PissaError):
                 end(index)
             elif exporting:
-                task = self._exports[ticket.id] = _remote_export.remote(self._plan, weights, location, request)
-                self._writes.after(task.future(), lambda job: publish(index, _exported(job)))
+                task = _remote_export.remote(self._plan, weights, location, request)
+                self._deadlines[task] = time.monotonic() + SLOW_DEADLINES * self._plan.settings.deadline_seconds
+                self._writes.after(task.future(), lambda job: publish(index, self._exported(task, job)))
             else:
                 publish(index, {**index.shards, CHECKPOINT_NAME: record_of([index.encode()])})
 
         if exporting:
-            self._exports[ticket.id] = None
+            self._exporting.add(lane.id)
         if request.format == "sampler":
             self._samplers.freeze(lane.id, checkpoint_id)
-        self._writes.begin(lane.id, weights, request.with_optimizer, written)
+        self._writes.begin(lane.id, weights, request.with_optimizer, written, [ticket])
         return True
 
-    def close(self) -> None:
-        for task in filter(None, self._exports.values()):
-            ray.cancel(task, force=True)
+    def cancel_exports(self, due_before: float) -> None:
+        for task, deadline in self._deadlines.items():
+            if deadline < due_before:
+                ray.cancel(task, force=True)
+
+    def _place(self, ticket: Ticket) -> tuple[str, str]:
+        """The checkpoint's id and location. They come from the request, so that every attempt has the same."""
+        checkpoint_id = ticket.id.replace("request", "checkpoint")
+        return checkpoint_id, f"{self._settings.home(ticket.tenant)}/checkpoints/{checkpoint_id}"
+
+    def _exported(self, task: Any, job: Future[Files | PissaError]) -> Files | PissaError:
+        late = self._deadlines.pop(task) < time.monotonic()
+        if error := job.exception():
+            cause = getattr(error, "cause", None) or "its process crashed, was killed or ran out of memory"
+            return RankError(f"The export failed: {'it missed its deadline' if late else cause}.")
+        return job.result()
 
     def _values(self, lane: Lane, request: SaveRequest, index: CheckpointIndex, files: Files) -> dict[str, Any]:
         adapter = self._journal.adapter(lane.id)
@@ -123,10 +150,3 @@ class Saves:
             "expires": now() + timedelta(seconds=seconds) if seconds else None,
             "renewed": renewed,
         }
-
-
-def _exported(job: Future[Files | PissaError]) -> Files | PissaError:
-    if error := job.exception():
-        cause = getattr(error, "cause", None) or "its process crashed, was killed or ran out of memory"
-        return RankError(f"The export failed: {cause}.")
-    return job.result()

@@ -59,8 +59,7 @@ class Scheduler:
         return chosen
 
     def charge(self, leader: str, tokens: Mapping[str, int], passes: int = 1) -> None:
-        """Count what each tenant was served. The leader pays for whatever of the least charge is left."""
-        unpaid = max(0, passes * LEAST_CHARGE - sum(tokens.values()))
+        """Count what each tenant was served. The leader pays at least the least charge, whoever rode along."""
         for tenant in {leader, *tokens}:
-            cost = tokens.get(tenant, 0) + unpaid * (tenant == leader)
+            cost = max(tokens.get(tenant, 0), passes * LEAST_CHARGE * (tenant == leader))
             self._leads[tenant] = min(self.lead(tenant) + cost, max(cost, 2 * self.pass_tokens))

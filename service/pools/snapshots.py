@@ -23,7 +23,10 @@ class Snapshots:
         self._settings, self._pool, self._journal, self._writes = settings, pool, journal, writes
 
     def due(self, lane: Lane, leaving: bool) -> bool:
-        if not lane.unsaved_requests or lane.writing or self._writes.full or time.monotonic() < lane.snapshot_after:
+        return not (lane.writing or self._writes.full) and self.wanted(lane, leaving)
+
+    def wanted(self, lane: Lane, leaving: bool = False) -> bool:
+        if not lane.unsaved_requests or time.monotonic() < lane.snapshot_after:
             return False
         pool = self._pool
         return (
@@ -67,4 +70,4 @@ class Snapshots:
             record({"snapshot": new, "snapshot_seq": seq, "size": size, "step": index.step})
             self._writes.clear(old or places[1], release)
 
-        self._writes.begin(lane.id, new, True, written)
+        self._writes.begin(lane.id, new, True, written, lane.waiting if lane.loading else ())

@@ -1,23 +1,26 @@
 """Work that goes on beside training. Whatever follows it runs on the coordinator's own thread."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from pissa_serve.actors.artifacts.checkpoint_index import CheckpointIndex
 from pissa_serve.actors.artifacts.store import open_store
 from pissa_serve.clients.errors import PissaError
+from pissa_serve.service.pools.lanes import Ticket
 from pissa_serve.service.pools.ranks import Ranks
 
 MAX_WRITES = 8
 """Each holds a copy of its adapter in host memory."""
+KEPT_FOR_SNAPSHOTS = 2
+Then = Callable[[CheckpointIndex | PissaError], None]
 
 
 class Writes:
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
-        self._writing: deque[tuple[str, Callable[[CheckpointIndex | PissaError], None]]] = deque()
+        self._writing: deque[tuple[str, Then, Sequence[Ticket]]] = deque()
         self._jobs: dict[Future[Any], Callable[[Future[Any]], None]] = {}
         self._cleaner = ThreadPoolExecutor(2)
 
@@ -26,19 +29,27 @@ class Writes:
         return len(self._writing) >= MAX_WRITES
 
     @property
+    def crowded(self) -> bool:
+        """Whether a write that a request asks for must wait."""
+        return len(self._writing) >= MAX_WRITES - KEPT_FOR_SNAPSHOTS
+
+    @property
+    def tickets(self) -> list[Ticket]:
+        """The requests that the ranks are writing for."""
+        return [ticket for _, _, tickets in self._writing for ticket in tickets]
+
+    @property
     def busy(self) -> bool:
         return bool(self._writing or self._jobs)
 
-    def begin(
-        self, adapter: str, location: str, optimizer: bool, then: Callable[[CheckpointIndex | PissaError], None]
-    ) -> None:
+    def begin(self, adapter: str, location: str, optimizer: bool, then: Then, tickets: Sequence[Ticket]) -> None:
         """Copy the adapter as it is now. It is free to change when this returns."""
         try:
             self._ranks.call("begin_save", adapter, location, optimizer)
         except PissaError as error:
             then(error)
         else:
-            self._writing.append((location, then))
+            self._writing.append((location, then, tickets))
 
     def after(self, job: Future[Any], then: Callable[[Future[Any]], None]) -> None:
         self._jobs[job] = then
@@ -49,7 +60,7 @@ class Writes:
 
     def poll(self) -> None:
         while self._writing:
-            location, then = self._writing[0]
+            location, then, self._ranks.suspects = self._writing[0]
             try:
                 written = self._ranks.call("finish_save", location, False)
             except PissaError as error:
@@ -58,6 +69,7 @@ class Writes:
                 break
             self._writing.popleft()
             then(written)
+        self._ranks.suspects = ()
         for job in [job for job in self._jobs if job.done()]:
             self._jobs.pop(job)(job)
 

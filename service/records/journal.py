@@ -93,6 +93,15 @@ class Journal:
                 with about(tenant=outcome.ticket.tenant, future=outcome.ticket.id):
                     logger.warning("A request failed: %s", outcome.result)
 
+    def reserve(self, lane: Lane, size: int) -> None:
+        """Count an adapter's snapshot before there is one. Raises if the tenant has no room."""
+
+        def write(session: Session) -> None:
+            quotas.check_storage(session, self._settings, lane.tenant, size)
+            _change_adapter(session, lane.id, {"size": size})
+
+        self._retried(write, lock=lane.tenant)
+
     def finish_start(self, ticket: Ticket, values: dict[str, Any]) -> None:
         """A creation or a load, whose state is now in the adapter's seed or snapshot."""
 

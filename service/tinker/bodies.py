@@ -7,7 +7,7 @@ from pydantic import AfterValidator, ConfigDict, Field, StringConstraints, model
 
 from pissa_serve.clients.schemas.base import Location, Schema, Seed
 from pissa_serve.clients.schemas.lora import LoraRank
-from pissa_serve.clients.schemas.training import AdamSettings
+from pissa_serve.clients.schemas.training import AdamSettings, Listed
 from pissa_serve.service.tinker.names import OWN_LABELS
 
 MAX_METADATA_BYTES = 2**14
@@ -162,17 +162,17 @@ def _text_only(kind: str) -> str:
 
 class TextChunk(Schema):
     type: Annotated[str, AfterValidator(_text_only)] = "encoded_text"
-    tokens: list[int]
+    tokens: Listed[int]
 
 
 class Prompt(Schema):
-    chunks: list[TextChunk]
+    chunks: Listed[TextChunk]
 
 
 class SamplingParams(Schema):
     max_tokens: int | None = None
     seed: int | None = None
-    stop: str | list[int] | list[str] | None = None
+    stop: str | Listed[int] | Listed[str] | None = None
     temperature: float = 1.0
     top_k: int = -1
     top_p: float = 1.0

@@ -25,7 +25,7 @@ from pissa_serve.service.records.pools import PoolRecords
 from pissa_serve.service.records.tables import AdapterRow, PoolRow, RequestRow, new_id, visible
 from pissa_serve.service.records.views import adapter_info
 from pissa_serve.service.settings import Settings
-from pissa_serve.service.training.intake import Entry, Identity, Intake, open_adapter
+from pissa_serve.service.training.intake import Entry, Identity, Intake, looked_up, open_adapter
 from pissa_serve.service.training.origins import locate
 
 
@@ -37,10 +37,11 @@ class Adapters:
         self._pools = PoolRecords(database)
 
     def create(self, principal: Principal, request: AdapterRequest, identity: Identity) -> RequestRow:
-        pool, tenant = self._pools.serving(request.model), principal.tenant
-        source = locate(self._settings, self._database, principal, request)
+        serving, tenant = looked_up(lambda: self._pools.serving(request.model)), principal.tenant
+        located = looked_up(lambda: locate(self._settings, self._database, principal, request))
 
         def check(session: Session) -> Entry:
+            pool, source = serving(), located()
             quotas.check_adapters(session, self._settings, tenant)
             quotas.check_storage(session, self._settings, tenant)
             namesake = select(AdapterRow.id).where(AdapterRow.tenant == tenant, AdapterRow.name == request.name)
@@ -83,10 +84,8 @@ class Adapters:
         return self._submit(principal, adapter_id, "save", request, identity, check)
 
     def load(self, principal: Principal, adapter_id: str, request: LoadRequest, identity: Identity) -> RequestRow:
-        self.row(principal, adapter_id)
-        return self._submit(
-            principal, adapter_id, "load", locate(self._settings, self._database, principal, request), identity
-        )
+        located = looked_up(lambda: locate(self._settings, self._database, principal, request))
+        return self._submit(principal, adapter_id, "load", request, identity, lambda *_: located())
 
     def skip(self, principal: Principal, adapter_id: str, seq: int) -> None:
         """Use up a sequence number, so that later ones need not wait for it."""
@@ -152,17 +151,17 @@ class Adapters:
         kind: Kind,
         request: Schema,
         identity: Identity,
-        check: Callable[[Session, PoolRow], None] | None = None,
+        check: Callable[[Session, PoolRow], Schema | None] = lambda *_: None,
         tokens: int = 0,
     ) -> RequestRow:
+        """`check` may give a payload to log in the request's place."""
+
         def entry(session: Session) -> Entry:
             row = open_adapter(session, adapter_id)
             pool = session.scalars(select(PoolRow).where(PoolRow.id == row.pool)).one()
             if not pool.wanted:
                 raise ConflictError(f"The pool for {pool.name} is stopped. The adapter is kept until it starts again.")
-            if check:
-                check(session, pool)
-            return Entry(pool.id, request, tokens, row)
+            return Entry(pool.id, check(session, pool) or request, tokens, row)
 
         return self._intake.accept(self._owner(principal, adapter_id), kind, request, identity, entry, adapter_id)
 

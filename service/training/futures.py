@@ -1,6 +1,7 @@
 """Waits for the outcomes of requests. They are read from the log; a coordinator only says when to look."""
 
 import time
+from collections import Counter
 
 from starlette.concurrency import run_in_threadpool
 
@@ -12,15 +13,26 @@ from pissa_serve.service.records.pools import PoolRecords
 from pissa_serve.service.records.tables import RequestRow
 
 LOOK_EVERY_SECONDS = 5.0
+LONG_WAITS, SHORT_SECONDS = 256, 0.5
+"""A wait holds one of a replica's places. A tenant's further waits are cut short, so that others get a turn."""
 
 
 class Futures:
     def __init__(self, database: Database, coordinators: Coordinators) -> None:
         self._database, self._coordinators, self._pools = database, coordinators, PoolRecords(database)
+        self._waits: Counter[str] = Counter()
 
     async def wait(self, principal: Principal, request_id: str, seconds: float) -> RequestRow:
         """The request once it has ended, or as it is after so long. Its `result` is JSON."""
-        deadline = time.monotonic() + seconds
+        if self._waits[principal.tenant] >= LONG_WAITS:
+            seconds = min(seconds, SHORT_SECONDS)
+        self._waits[principal.tenant] += 1
+        try:
+            return await self._wait(principal, request_id, time.monotonic() + seconds)
+        finally:
+            self._waits[principal.tenant] -= 1
+
+    async def _wait(self, principal: Principal, request_id: str, deadline: float) -> RequestRow:
         while (row := await run_in_threadpool(self._read, principal, request_id)).status == "queued":
             if (left := deadline - time.monotonic()) <= 0:
                 break

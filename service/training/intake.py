@@ -3,12 +3,12 @@
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from pissa_serve.clients.errors import ConflictError, NotFoundError
+from pissa_serve.clients.errors import ConflictError, NotFoundError, PissaError
 from pissa_serve.clients.schemas.base import Schema
 from pissa_serve.clients.schemas.futures import Kind
 from pissa_serve.service.logs import learn
@@ -17,6 +17,8 @@ from pissa_serve.service.records import quotas
 from pissa_serve.service.records.database import Database
 from pissa_serve.service.records.tables import AdapterRow, RequestRow, new_id, now
 from pissa_serve.service.settings import Settings
+
+Found = TypeVar("Found")
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ class Intake:
                 return first
             entry = check(session)
             quotas.check_size(self._settings, entry.tokens)
-            if not _awaited(entry.adapter, identity.seq):
+            if kind != "delete" and not _awaited(entry.adapter, identity.seq):
                 quotas.check_queue(session, self._settings, tenant, entry.tokens)
             row = RequestRow(
                 id=new_id("request"),
@@ -84,6 +86,19 @@ class Intake:
         learn(future=row.id, adapter=row.adapter)
         self._coordinators.announce(row.pool, row.id)
         return row
+
+
+def looked_up(find: Callable[[], Found]) -> Callable[[], Found]:
+    """Look now, outside the tenant's lock, but raise only in a `check`: a repeat gets its first answer regardless."""
+    try:
+        found = find()
+    except PissaError as error:
+
+        def refuse(error: PissaError = error) -> Found:
+            raise error
+
+        return refuse
+    return lambda: found
 
 
 def _first(session: Session, tenant: str, adapter_id: str | None, identity: Identity) -> RequestRow | None:

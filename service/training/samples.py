@@ -18,7 +18,7 @@ from pissa_serve.service.records.pools import PoolRecords
 from pissa_serve.service.records.tables import RequestRow, now
 from pissa_serve.service.settings import Settings
 from pissa_serve.service.training.checkpoints import kept_checkpoint
-from pissa_serve.service.training.intake import Entry, Identity, Intake
+from pissa_serve.service.training.intake import Entry, Identity, Intake, looked_up
 
 
 class Samples:
@@ -26,9 +26,10 @@ class Samples:
         self._settings, self._intake, self._pools = settings, intake, PoolRecords(database)
 
     def submit(self, principal: Principal, request: SamplingRequest, identity: Identity) -> RequestRow:
-        pool = self._pools.serving(request.model)
+        serving = looked_up(lambda: self._pools.serving(request.model))
 
         def check(session: Session) -> Entry:
+            pool = serving()
             length = sample_length(request, pool.facts["vocab_size"], trainer_settings(PoolRequest(**pool.settings)))
             payload = Sampling(
                 request=SampleRequest(**request.model_dump(include=set(SampleRequest.model_fields))),

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -7,6 +8,7 @@ import pytest
 import torch
 from huggingface_hub import constants
 
+from pissa_serve.actors import rank_group
 from pissa_serve.actors.machine import cpu_quota, local_ranks, logical_cpus, usable_cores
 from pissa_serve.actors.rank_group import RankGroup, available_ranks
 from pissa_serve.clients.errors import JobCancelledError, LayoutError, ModelError, RankError, StorageError
@@ -47,6 +49,18 @@ def test_ranks_share_a_process_group_and_report_progress(group, tmp_path):
     assert group.call("total") == [(0, 21), (1, 21)]
     with pytest.raises(RankError, match="from rank 1"):
         group.call("fail", "hang", timeout=2)
+
+
+def test_a_frozen_rank_is_found_in_a_call_without_a_deadline(group, monkeypatch):
+    monkeypatch.setattr(rank_group, "FROZEN_SECONDS", 1)
+    frozen = psutil.Process(group.call("describe")[1]["pid"])
+    frozen.suspend()
+    try:
+        with pytest.raises(RankError, match="Rank 1 has shown no sign of life"):
+            group.call("total", on_progress=print)
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            frozen.kill()
 
 
 @pytest.mark.parametrize(

@@ -71,7 +71,9 @@ def check_both_recipes(run, tmp_path, config, model, rank, tolerance, *arguments
     for name in ("lora", "pissa"):
         assert 0 < first[name]["reward"] < 1
         assert first[name]["kl"] < tolerance / 10 < second[name]["kl"]
-        assert abs(held_out_loss(model, tmp_path / "examples.grpo" / name) - original) > 1e-3
+        networks = load(model), load(model, tmp_path / "examples.grpo" / name)
+        before, after = (answer_logprobs(network, [1], list(range(2, 40))) for network in networks)
+        assert (after - before).abs().mean() > 1e-3
     return job
 
 

@@ -35,7 +35,7 @@ import ray
 from tests.ray_cluster import eventually, live_placement_groups
 ray.init()
 assert ray.util.placement_group_table()
-eventually(lambda: not live_placement_groups())
+eventually(lambda: all(group["name"] for group in live_placement_groups()))  # only pools name theirs
 """
 
 
@@ -147,15 +147,14 @@ def test_sigterm_costs_a_job_nothing_sigkill_an_attempt_and_neither_leaves_a_pro
         session.execute(update(JobRow).where(JobRow.id == doomed.id).values(status="running", attempts=3, failures=2))
 
     with Server(tmp_path, port=first.port, **variables) as second:
-        seen = []
-        assert interrupted.wait(300, on_update=lambda job: seen.append(job.progress)).attempts == 2
-        assert any(progress and progress.stage == "decomposing" and progress.total == 84 for progress in seen)
+        eventually(lambda: (now := interrupted.info().progress) and (now.stage, now.total) == ("decomposing", 84), 120)
+        rank_of(second, queued, 1).suspend()
+        assert interrupted.wait(0).attempts == 2
         assert "Attempt 1 failed, and another will follow: The server stopped" in interrupted.logs()
         assert (interrupted.download(tmp_path / "copy") / "residual/config.json").exists()
         with pytest.raises(RankError, match="3 attempts"):
             doomed.wait()
 
-        rank_of(second, queued, 1).suspend()
         output, ray_folder = queued.info().output, second.ray_folder()
         second.process.terminate()
         assert second.process.wait(60) == 0

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
+from safetensors.torch import load_file
 
 from pissa_serve.actors.training.orders import StoreStatus
 from pissa_serve.clients import Client, Datum
@@ -38,7 +39,9 @@ def test_usage_and_metrics_count_what_succeeded_once(server, finished_job):
     with pytest.raises(InvalidRequestError):
         adapter.forward_backward([Datum(tokens=[1], targets=[2], weights=[1e300])]).result()
     client.sampler(model).sample([1, 2, 3], num_samples=2, max_tokens=4, ignore_eos=True).result()
-    size, after = adapter.save().result().size, scrape(server, key.key)
+    saved, after = adapter.save().result(), scrape(server, key.key)
+    [shard] = Path(saved.location).glob("*.safetensors")
+    reserved = sum(tensor.nbytes for name, tensor in load_file(shard).items() if not name.endswith("grad"))
 
     tokens = {"trained": 16, "forward": 32, "prompt": 3, "sampled": 8}
     [used] = client.usage().tenants
@@ -47,7 +50,7 @@ def test_usage_and_metrics_count_what_succeeded_once(server, finished_job):
         "jobs": 0,
         "job_seconds": 0,
         "adapters": 1,
-        "stored_bytes": size,
+        "stored_bytes": saved.size + reserved,
     }
     everyone = {row.tenant: row for row in server.admin.usage().tenants}
     assert everyone[key.tenant] == used and everyone["alice"].jobs >= 1

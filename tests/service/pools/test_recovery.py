@@ -20,6 +20,7 @@ from pissa_serve.clients.errors import (
     StorageError,
     TooLargeError,
 )
+from pissa_serve.service.records.quotas import stored_bytes
 from tests.actors.training.pool import ADAM, assert_identical, batch
 from tests.pissa_server import environment
 from tests.ray_cluster import eventually
@@ -91,6 +92,10 @@ def test_a_request_that_hangs_and_then_kills_the_ranks_is_failed_alone(victim, c
     for each in (adapter, twin):
         each.forward_backward(batch(0)).result()
     poison, after, strikes = adapter.forward_backward(batch(1, (256,)) * 2000), adapter.optim_step(**dict(ADAM)), []
+    checkpoints = victim.server.data_dir / "store" / "tenants" / adapter.info().tenant / "checkpoints"
+    save = adapter.save()
+    (leftover := checkpoints / save.id.replace("request", "checkpoint") / "half-written").parent.mkdir(parents=True)
+    leftover.touch()
     while not poison.done():
         rank = ready_rank(victim)
         busy = rank.cpu_times().user + 0.5
@@ -102,6 +107,25 @@ def test_a_request_that_hangs_and_then_kills_the_ranks_is_failed_alone(victim, c
         poison.result()
     assert len(strikes) >= 2 and after.result() == twin.optim_step(**dict(ADAM)).result()
     assert_identical(state(adapter), state(twin))
+    assert Path(save.result().location) == leftover.parent and not leftover.exists()
+
+
+def test_a_stream_of_saves_leaves_snapshots_a_turn(victim, client):
+    adapter = client.create_adapter(tiny_model("llama"), rank=4)
+    for _ in range(6):
+        futures = [adapter.forward_backward(batch(0)), adapter.save(optimizer=False)]
+    futures[-1].result()
+    assert list(snapshots(victim, adapter).glob("*/checkpoint.json"))
+
+
+def test_an_absurd_step_count_fails_only_its_load(victim):
+    adapter = victim.server.admin.create_adapter(tiny_model("llama"), rank=4)
+    saved = adapter.save().result()
+    index = Path(saved.location, "checkpoint.json")
+    index.write_text(json.dumps(json.loads(index.read_text()) | {"step": 2**63 - 1}))
+    with pytest.raises(ArtifactError, match="step"):
+        adapter.load(saved).result()
+    assert train(adapter, batch(0))[1].step == 1
 
 
 @pytest.mark.records
@@ -157,6 +181,8 @@ def test_quotas_refuse_quickly_and_bind_only_their_tenant(victim):
         client.create_adapter(model, rank=1)
     with pytest.raises(TooLargeError, match="may queue 600,000"):
         adapters[0].forward(batch(0, (256,)) * 2400)
+    with server.records() as session:
+        reserved = stored_bytes(session, adapters[0].info().tenant)
 
     def step(seq):
         return server.request("POST", f"/v1/adapters/{adapters[0].id}/optim-step?seq={seq}", key, json=dict(ADAM))
@@ -169,7 +195,8 @@ def test_quotas_refuse_quickly_and_bind_only_their_tenant(victim):
     with pytest.raises(QuotaError, match="of its 40,000,000 bytes"):
         for _ in range(100):
             saved = adapters[0].save().result()
-    assert sum(each.size for each in client.list_checkpoints()) <= 40_000_000
+    assert reserved == pytest.approx(3 * saved.size, rel=0.05)
+    assert reserved + sum(each.size for each in client.list_checkpoints()) <= 40_000_000
     client.delete_checkpoint(saved)
     assert adapters[0].save(optimizer=False).result().size < saved.size
 

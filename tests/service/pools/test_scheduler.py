@@ -68,6 +68,16 @@ def test_no_history_lets_a_flood_starve_a_tenant(history, flood):
     assert any(patient in serve(scheduler, [*flood, patient])[0] for _ in range(bound))
 
 
+@pytest.mark.parametrize("own", [0, 1])
+def test_a_tenant_that_leads_turns_for_a_flood_to_ride_on_starves_nobody(own):
+    scheduler, leaders = Scheduler(BUDGET), []
+    waiting = [Candidate(None, tenant, tenant, BUDGET) for tenant in ("tiny", "trainer")]
+    for _ in range(200):
+        leaders.append(leader := scheduler.choose(waiting)[0].tenant)
+        scheduler.charge(leader, {"tiny": own, "flood": BUDGET} if leader == "tiny" else {leader: BUDGET})
+    assert leaders.count("trainer") == pytest.approx(200 / (BUDGET // LEAST_CHARGE + 1), abs=1)
+
+
 def test_a_newcomer_waits_for_no_pass_of_a_flood_and_has_saved_no_credit():
     scheduler = Scheduler(BUDGET)
     flood, small = (Candidate(None, tenant, "forward_backward", BUDGET) for tenant in ("flood", "small"))

@@ -230,6 +230,30 @@ def test_a_small_tenant_passes_a_flood_of_training_and_sampling(server, client, 
     assert len(flood[0].result().logprobs) == 100 and len(flood[1].result().samples[0].tokens) == 250
 
 
+def test_a_repeat_gets_its_first_answer_after_its_checkpoint_is_gone(server, tenant, client, model):
+    adapter = client.create_adapter(model, rank=2)
+    saved = adapter.save().result()
+
+    def send():
+        calls = {"/v1/adapters": {"model": str(model)}, f"/v1/adapters/{adapter.id}/load": {}}
+        answers = [
+            server.request("POST", path, tenant.key, {"Idempotency-Key": path}, json=body | {"checkpoint": saved.id})
+            for path, body in calls.items()
+        ]
+        return [answer.json()["id"] for answer in answers]
+
+    first = send()
+    assert [server.request("GET", f"/v1/futures/{id}?wait=30").json()["status"] for id in first] == ["succeeded"] * 2
+    client.delete_checkpoint(saved)
+    assert send() == first
+
+
+def test_a_batch_of_bad_tokens_is_refused_at_its_first(server, tenant, client, model):
+    path, datum = f"/v1/adapters/{client.create_adapter(model, rank=2).id}/forward", {"targets": [-100] * 99}
+    answer = server.request("POST", path, tenant.key, json={"data": [datum | {"tokens": [1] * 99}] * 99})
+    assert answer.json()["error"]["message"] == "data.0.targets.0: Input should be greater than or equal to 0."
+
+
 def test_the_commands(server, tenant, client, model, tmp_path):
     def run(*arguments):
         done = pissa(*arguments, PISSA_SERVER=server.url, PISSA_API_KEY=tenant.key)
