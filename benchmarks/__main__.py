@@ -48,7 +48,7 @@ def run(module: str, *arguments: str) -> str:
 def write(name: str, tables: str) -> None:
     place = re.compile(rf"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", re.DOTALL)
     [page] = [page for page in DOCS.glob("*.md") if place.search(page.read_text("utf-8"))]
-    page.write_text(place.sub(lambda _: f"{tables}\n", page.read_text("utf-8")), "utf-8")
+    page.write_text(place.sub(lambda _: f"{tables}\n", page.read_text("utf-8"), count=1), "utf-8")
 
 
 def main() -> None:
