@@ -1,9 +1,7 @@
 """What this machine offers to ranks. It can be asked before Ray starts."""
 
-import ctypes
 import math
 import os
-import platform
 from pathlib import Path
 
 import psutil
@@ -73,19 +71,3 @@ def check_fit(ranks: int, *, gpus: int, cpus: int) -> None:
 def check_local_fit(ranks: int) -> None:
     """Refuse a number of ranks that an embedded Ray could never place."""
     check_fit(ranks, gpus=local_gpus(), cpus=logical_cpus())
-
-
-def keep_freed_memory() -> None:
-    """Make glibc reuse large blocks. By default it returns them to the kernel, and each pass faults them in anew."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, top_pad, mmap_max = -1, -2, -4
-        for option, value in ((mmap_max, 0), (top_pad, 2**26), (trim_threshold, 2**30)):
-            ctypes.CDLL(None).mallopt(option, value)
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """torch has a class for this on a GPU, and only a message on the CPU."""
-    refusals = ("allocate memory", "bad_alloc", "out of memory")
-    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
-        return True
-    return isinstance(error, RuntimeError) and any(map(str(error).count, refusals))

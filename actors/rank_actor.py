@@ -15,7 +15,8 @@ from typing import Any
 import psutil
 import ray
 
-from pissa_serve.actors.machine import interface_with, is_out_of_memory, usable_cores
+from pissa_serve.actors.machine import interface_with, usable_cores
+from pissa_serve.actors.memory import is_out_of_memory
 from pissa_serve.actors.rank_reports import take_reports
 from pissa_serve.clients.errors import PissaError, RankError, RankMemoryError, StorageError
 from pissa_serve.clients.schemas.pools import RankInfo

@@ -3,18 +3,17 @@
 import fnmatch
 import itertools
 import os
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from pissa_serve.actors.artifacts.source import is_hub_id
 from pissa_serve.actors.artifacts.store import open_store
 from pissa_serve.clients.errors import ForbiddenError, InvalidRequestError
 from pissa_serve.service.principal import Principal
 from pissa_serve.service.settings import Settings
 
 MAX_FOLDER_ENTRIES = 10_000
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,7 @@ class Access:
         return self.settings.home(self.principal.tenant)
 
     def model(self, model: str) -> str:
-        if not _HUB_ID.fullmatch(model) or os.path.lexists(model):
+        if not is_hub_id(model):
             return self.readable(model)
         patterns = self._own(self.settings.allow_hub)
         if not (self.principal.is_admin or any(fnmatch.fnmatchcase(model.lower(), p.lower()) for p in patterns)):

@@ -6,7 +6,7 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from pissa_serve.actors.machine import is_out_of_memory
+from pissa_serve.actors.memory import is_out_of_memory
 from pissa_serve.clients.errors import PissaError, UnavailableError
 
 Result = TypeVar("Result")

@@ -5,7 +5,6 @@ from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 from typing import get_args
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -16,6 +15,7 @@ from pissa_serve.actors.artifacts.checkpoint_index import CheckpointIndex, Kind,
 from pissa_serve.actors.artifacts.store import ObjectStore
 from pissa_serve.actors.models.process_groups import Groups
 from pissa_serve.actors.models.projection import Projection
+from pissa_serve.actors.shares import join_shares
 from pissa_serve.clients.schemas.manifest import SourceRecord
 
 SHARD_BYTES = 2**30
@@ -74,19 +74,9 @@ def _whole_factors(tenant: Tenant, flat: Tensor, groups: Groups) -> dict[Project
         if replica:
             continue
         if site.splits_inputs:
-            a = _join(a.T, shard.projection.in_features, group).T
+            a = join_shares(a, shard.projection.in_features, group, 1)
         else:
-            b = _join(b, shard.projection.out_features, group)
+            b = join_shares(b, shard.projection.out_features, group, 0)
         if group.rank() == 0:
             whole[shard.projection] = a.to("cpu", copy=True), b.to("cpu", copy=True)
     return whole
-
-
-def _join(rows: Tensor, total: int, group: dist.ProcessGroup) -> Tensor:
-    if group.size() == 1:
-        return rows
-    padded = rows.new_zeros(-(-total // group.size()), rows.shape[1])
-    padded[: len(rows)] = rows
-    pieces = [torch.empty_like(padded) for _ in range(group.size())]
-    dist.all_gather(pieces, padded, group=group)
-    return torch.cat(pieces)[:total]

@@ -9,7 +9,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from pissa_serve.actors.artifacts.documents import parse_object
-from pissa_serve.actors.artifacts.peft_layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, mixtral_path
+from pissa_serve.actors.artifacts.peft_layout import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    KEY_PREFIX,
+    factor_key,
+    mixtral_path,
+)
 from pissa_serve.actors.artifacts.source import MAX_CONFIG_BYTES
 from pissa_serve.actors.artifacts.store import ObjectStore
 from pissa_serve.actors.artifacts.tensor_files import FLOAT_CODES, TensorEntry, read_header
@@ -24,7 +30,6 @@ if TYPE_CHECKING:
     from pissa_serve.actors.artifacts.tensor_reader import TensorReader
 
 BASE_RECORD = "base_model.json"
-_PREFIX = "base_model.model."
 # Options that change what the saved factors mean, or add weights that a tenant cannot have.
 _UNSUPPORTED = (
     "use_dora",
@@ -82,9 +87,9 @@ class PeftAdapter:
             expert = (projection.expert or 0) if found.experts else 0
             rows = slice(found.first_output, found.first_output + projection.out_features)
             a[: found.rank] = reader.read(
-                _key(found.path, "A"), (slice(expert * found.rank, (expert + 1) * found.rank),)
+                factor_key(found.path, "A"), (slice(expert * found.rank, (expert + 1) * found.rank),)
             )
-            b[:, : found.rank] = reader.read(_key(found.path, "B"), (rows,))[:, expert :: found.experts or 1]
+            b[:, : found.rank] = reader.read(factor_key(found.path, "B"), (rows,))[:, expert :: found.experts or 1]
             if not (a.isfinite().all() and b.isfinite().all()):
                 raise ArtifactError(f"The adapter of {projection.name} holds NaN or infinite values.")
             b *= found.scale / self.settings.scale
@@ -103,8 +108,8 @@ def read_peft_adapter(store: ObjectStore, architecture: Architecture, base: Sour
         config = _Config.model_validate(fields)
         found = {p.name: each for p in architecture.projections if (each := _find(p, architecture, entries, config))}
         # PEFT saves a copy of the base's head beside an adapter on it.
-        known = {_key(each.path, factor) for each in found.values() for factor in "AB"}
-        if (unknown := entries.keys() - known - {f"{_PREFIX}{HEAD}.base_layer.weight"}) or not found:
+        known = {factor_key(each.path, factor) for each in found.values() for factor in "AB"}
+        if (unknown := entries.keys() - known - {f"{KEY_PREFIX}{HEAD}.base_layer.weight"}) or not found:
             raise ArtifactError(f"{min(unknown, default=ADAPTER_WEIGHTS)[:200]} fits no projection of {base.model}.")
         return PeftAdapter(_settings([p for p in architecture.projections if p.name in found], found), entries, found)
     except ValidationError as error:
@@ -140,15 +145,11 @@ def _check_base(store: ObjectStore, fields: Mapping[str, Any], base: SourceRecor
         )
 
 
-def _key(path: str, factor: str) -> str:
-    return f"{_PREFIX}{path}.lora_{factor}.weight"
-
-
 def _find(
     p: Projection, architecture: Architecture, entries: Mapping[str, TensorEntry], config: _Config
 ) -> _Found | None:
     def rank_at(path: str, outputs: int, experts: int = 1) -> int:
-        a, b = entries.get(_key(path, "A")), entries.get(_key(path, "B"))
+        a, b = entries.get(factor_key(path, "A")), entries.get(factor_key(path, "B"))
         if not (a and b and a.shape and {a.dtype, b.dtype} <= set(FLOAT_CODES.values())):
             return 0
         fits = (a.shape, b.shape) == ((a.shape[0], p.in_features), (outputs, a.shape[0])) and a.shape[0] % experts == 0

@@ -27,6 +27,12 @@ _SILENTLY_TRANSPOSED = ("llama4", "llama4_text")
 Grid = tuple[tuple[Projection, ...], ...]
 """[expert][part]: the projections that make one fused parameter, such as every expert's gate and up."""
 
+KEY_PREFIX = "base_model.model."
+
+
+def factor_key(path: str, factor: str) -> str:
+    return f"{KEY_PREFIX}{path}.lora_{factor}.weight"
+
 
 @dataclass(frozen=True, slots=True)
 class PeftModule:
@@ -40,7 +46,7 @@ class PeftModule:
     """Whether PEFT takes the outputs for the inputs, so that it wants Bᵀ as lora_A and Aᵀ as lora_B."""
 
     def key(self, factor: str) -> str:
-        return f"base_model.model.{self.path}.lora_{factor}.weight"
+        return factor_key(self.path, factor)
 
     @property
     def shapes(self) -> dict[str, tuple[int, int]]:

@@ -90,10 +90,15 @@ class ModelSource:
         return self.files.download(names[first:] + names[:first])
 
 
+def is_hub_id(model: str) -> bool:
+    """An existing folder wins over a Hub id of the same name."""
+    return bool(_HUB_ID.fullmatch(model)) and not os.path.lexists(model)
+
+
 def resolve_source(model: str, revision: str | None = None) -> ModelSource:
-    """Find and check a Hub id, folder or `s3://` prefix. An existing folder wins over a Hub id of the same name."""
+    """Find and check a Hub id, folder or `s3://` prefix."""
     files: ObjectStore | HubRepository
-    if _HUB_ID.fullmatch(model) and not os.path.lexists(model):
+    if is_hub_id(model):
         files = open_repository(model, revision)
     elif revision is not None:
         raise InvalidRequestError(f"A revision was given, but {model} is not a Hub model.")

@@ -39,10 +39,6 @@ class Site:
     """Whether tensor parallelism divides the inputs (a row-parallel layer) or else the outputs."""
 
     @property
-    def name(self) -> str:
-        return self.shards[0].projection.name
-
-    @property
     def is_expert(self) -> bool:
         return self.shards[0].projection.expert is not None
 

@@ -18,6 +18,7 @@ from pissa_serve.actors.pissa.plan import STEP_ZERO_KINDS
 from pissa_serve.actors.pissa.tasks import Batch, Task
 from pissa_serve.actors.pissa.workspace import Receipt
 from pissa_serve.actors.rank_reports import report_progress
+from pissa_serve.actors.shares import join_shares
 from pissa_serve.actors.svd import Triplets, pissa_factors, top_triplets
 from pissa_serve.clients.schemas.init import InitRequest
 from pissa_serve.clients.schemas.manifest import FileRecord, MatrixRecord
@@ -104,13 +105,7 @@ class Decomposer:
         return stack.mT if _is_wide(first) != first.stored.transposed else stack
 
     def _join_rows(self, left: Tensor, rows: int) -> Tensor:
-        if self.group is None:
-            return left
-        padding = len(share(rows, self._members, 0)) - left.shape[1]
-        mine = torch.nn.functional.pad(left, (0, 0, 0, padding)).to(self.device).contiguous()
-        parts = [torch.empty_like(mine) for _ in range(self._members)]
-        dist.all_gather(parts, mine, group=self.group)
-        return torch.cat(parts, dim=1)[:, :rows].cpu()
+        return left if self.group is None else join_shares(left.to(self.device), rows, self.group, 1).cpu()
 
 
 def _is_wide(projection: Projection) -> bool:

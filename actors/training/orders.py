@@ -24,7 +24,7 @@ class TrainerSettings:
     device_bytes: int = 4 * 2**30
     host_bytes: int = 4 * 2**30
     cache_tokens: int = 2**16
-    """The key-value cache that one sampling request may take."""
+    """The key-value cache of all sampling together, and so the most that one request may take."""
     mixing: bool = True
     recompute: bool = False
     grouped_experts: bool = True

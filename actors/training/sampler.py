@@ -1,7 +1,7 @@
 """The sampling requests under way on a pool, advanced a few tokens at a time between training passes."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from pissa_serve.actors.adapters.store import AdapterStore
 from pissa_serve.actors.models.gpt.stage import Stage
@@ -18,10 +18,8 @@ class Sampler:
         self._stage, self._store, self._stops, self._settings = stage, store, stops, settings
         self._generations: dict[str, Generation] = {}
 
-    def run(self, new: Sequence[SampleWork], steps: int, cancel: Iterable[str]) -> dict[str, SampleResult | PissaError]:
+    def run(self, new: Sequence[SampleWork], steps: int) -> dict[str, SampleResult | PissaError]:
         ended: dict[str, SampleResult | PissaError] = {}
-        for name in cancel:
-            self._generations.pop(name, None)
         for work in new:
             try:
                 self._admit(work)

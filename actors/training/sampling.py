@@ -7,15 +7,14 @@ from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor
 
 from pissa_serve.actors.adapters.product import adapt_with
 from pissa_serve.actors.adapters.tenant import Tenant
 from pissa_serve.actors.models.batch import Batch, pack, runs_of
 from pissa_serve.actors.models.gpt.stage import Stage
-from pissa_serve.actors.models.layouts import share
 from pissa_serve.actors.models.pipeline import run_forward
+from pissa_serve.actors.shares import join_shares
 from pissa_serve.actors.training.choosing import choose_tokens, draw
 from pissa_serve.actors.training.head import row_chunks, runs_within, score_rows
 from pissa_serve.actors.training.kv_cache import DecodeAttention, KVCache, PrefillAttention
@@ -134,7 +133,8 @@ def _choose(
     by_owner, by_generation = runs_of([owner for owner, _ in mine], counts), runs_of(range(len(mine)), counts)
     starts = [0, *itertools.accumulate(counts)]
     for rows in row_chunks(stage, starts[-1]):
-        logits = _whole_vocabulary(stage, stage.logits(hidden[rows], runs_within(by_owner, rows), batch.adapt))
+        logits = stage.logits(hidden[rows], runs_within(by_owner, rows), batch.adapt)
+        logits = join_shares(logits, stage.architecture.vocab_size, stage.groups.tp, 1)
         for start, stop, index in runs_within(by_generation, rows):
             generation, own = mine[index][1], logits[start:stop]
             live = slice(rows.start + start - starts[index], rows.start + stop - starts[index])
@@ -142,13 +142,3 @@ def _choose(
             tokens = choose_tokens(own, generation.work.request, own.new_tensor(draws, dtype=torch.float64))
             slots[generation][0][live] = tokens
             slots[generation][1][live] = own.gather(1, tokens[:, None])[:, 0] - own.logsumexp(1)
-
-
-def _whole_vocabulary(stage: Stage, logits: Tensor) -> Tensor:
-    tp, size = stage.groups.tp, stage.architecture.vocab_size
-    if tp.size() == 1:
-        return logits
-    padded = F.pad(logits, (0, len(share(size, tp.size(), 0)) - logits.shape[1])).contiguous()
-    pieces = [torch.empty_like(padded) for _ in range(tp.size())]
-    dist.all_gather(pieces, padded, group=tp)
-    return torch.cat(pieces, 1)[:, :size]

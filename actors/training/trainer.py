@@ -1,7 +1,7 @@
 """One rank of a trainer pool. It needs `torch.distributed` and no Ray."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -22,7 +22,7 @@ from pissa_serve.actors.artifacts.peft_import import read_peft_adapter
 from pissa_serve.actors.artifacts.source import ModelSource
 from pissa_serve.actors.artifacts.store import open_store
 from pissa_serve.actors.artifacts.tensor_reader import TensorReader
-from pissa_serve.actors.machine import keep_freed_memory
+from pissa_serve.actors.memory import keep_freed_memory
 from pissa_serve.actors.models.architecture import Architecture
 from pissa_serve.actors.models.gpt.stage import Stage
 from pissa_serve.actors.models.process_groups import join
@@ -135,11 +135,9 @@ class Trainer:
                 results.append(error)
         return results
 
-    def sample(
-        self, new: Sequence[SampleWork], steps: int, cancel: Iterable[str] = ()
-    ) -> dict[str, SampleResult | PissaError] | None:
+    def sample(self, new: Sequence[SampleWork], steps: int) -> dict[str, SampleResult | PissaError] | None:
         """Start the new requests, give all unfinished ones up to `steps` more tokens, and return those that ended."""
-        return self._from_first_rank(self._sampler.run(new, steps, cancel))
+        return self._from_first_rank(self._sampler.run(new, steps))
 
     def begin_save(self, name: str, location: str, optimizer: bool = True) -> None:
         """Copy the adapter and start writing it. With `optimizer`, Adam's state and a pending gradient are included."""

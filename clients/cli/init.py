@@ -63,7 +63,7 @@ def init(
     layers: Annotated[list[str] | None, _adapter("Layers from 0, such as 0-3,7. Default: all.")] = None,
     expert_rank: Annotated[int | None, _adapter("The rank for routed experts. Default: the rank.")] = None,
     adapter_dtype: Annotated[str | None, _adapter("Default: float32.")] = None,
-    expert_format: Annotated[str | None, _adapter("per-expert (the default) or fused.")] = None,
+    expert_format: Annotated[str | None, _adapter("per-expert (the default, if PEFT loads it) or fused.")] = None,
     seed: Annotated[int | None, _adapter("The solver's seed. Default: 0.")] = None,
     tp: Annotated[int | None, _layout("Tensor-parallel size.")] = None,
     pp: Annotated[int | None, _layout("Pipeline-parallel size.")] = None,

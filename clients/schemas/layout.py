@@ -34,11 +34,6 @@ class Layout(Schema):
         """How many copies of the dense weights there are."""
         return self.ranks // (self.tp * self.pp)
 
-    @property
-    def expert_dp(self) -> int:
-        """How many copies of each expert there are."""
-        return self.ranks // (self.etp * self.ep * self.pp)
-
     def __str__(self) -> str:
         experts = f" EP={self.ep} ETP={self.etp}" if self.ep > 1 or self.etp != self.tp else ""
         return f"TP={self.tp} PP={self.pp}{experts} on {self.ranks} rank{'s' * (self.ranks > 1)}"

@@ -20,7 +20,6 @@ from pissa_serve.service.records.journal import Journal, Outcome
 from pissa_serve.service.settings import Settings
 
 PASSES = ("forward", "forward_backward")
-SHARED = (*PASSES, "optim_step")
 STEPS_PER_TENANT = 64
 QUIET_SECONDS = 0.05
 """A pass with room left waits for more while requests keep coming this close together, at most as long as one takes."""
@@ -40,8 +39,6 @@ class Engine:
         self._active: dict[str, Lane] = {}
         """Those with requests, the one served longest ago first."""
         self._last_arrival = self._pass_seconds = 0.0
-        self._retrial = False
-        """Whether a request that was present at a crash is to run. No write goes on beside it, to share its blame."""
 
     def resume(self) -> None:
         queued = self._journal.take()
@@ -70,8 +67,7 @@ class Engine:
         self._ranks.suspects = ()
         self.writes.poll()
         touched, passed = self._errands(), None
-        self._retrial = self._sampling.suspected or any(lane.suspected for lane, _ in self._ready(SHARED))
-        if not (self._retrial and self.writes.tickets):
+        if not self.writes.suspected:
             touched += self._steps()
             passed = self._pass()
         for lane in touched + (passed or []):
@@ -110,6 +106,7 @@ class Engine:
 
     def drain(self) -> bool:
         """Finish what is being written and snapshot the rest, so that the next start replays nothing."""
+        self._saves.cancel_exports(time.monotonic())
         self.writes.poll()
         for lane in self._lanes.values():
             self._snapshot_if_due(lane, leaving=True)
@@ -143,7 +140,7 @@ class Engine:
         elif ticket.crashes >= FATAL_CRASHES:
             raise _fatal()
         elif ticket.kind in ("create", "load"):
-            if self.writes.crowded or self._yields(ticket):
+            if self.writes.crowded:
                 return False
             self._residence.start(lane, ticket)
         elif not lane.resident:
@@ -153,11 +150,8 @@ class Engine:
         else:
             # A snapshot cannot pass a save, so a stream of saves must leave it a turn.
             self._snapshot_if_due(lane, leaving=False)
-            return not (self._snapshots.wanted(lane) or self._yields(ticket)) and self._saves.begin(lane, ticket)
+            return not self._snapshots.wanted(lane) and self._saves.begin(lane, ticket)
         return True
-
-    def _yields(self, writing: Ticket) -> bool:
-        return self._retrial and not writing.crashes
 
     def _steps(self) -> list[Lane]:
         lanes, counts = [], Counter[str]()
@@ -213,7 +207,7 @@ class Engine:
 
 def _shares_a_call(lane: Lane, ticket: Ticket) -> bool:
     fatal = ticket.crashes >= FATAL_CRASHES and not ticket.replay
-    return lane.resident and ticket.kind in SHARED and not fatal
+    return lane.resident and ticket.kind in (*PASSES, "optim_step") and not fatal
 
 
 def _fatal() -> RankError:

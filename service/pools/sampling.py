@@ -69,10 +69,6 @@ class Sampling:
     def tenants(self) -> list[str]:
         return list(dict.fromkeys([*self._waiting, *(ticket.tenant for ticket in self._running.values())]))
 
-    @property
-    def suspected(self) -> bool:
-        return any(ticket.crashes for ticket in (*self._running.values(), *(q[0] for q in self._waiting.values())))
-
     def tidy(self) -> None:
         self._samplers.tidy({ticket.work.frozen.id for ticket in self._running.values() if ticket.work.frozen})
 

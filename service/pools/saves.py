@@ -3,8 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Iterable
-from concurrent.futures import Future
-from contextlib import suppress
+from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import timedelta
 from typing import Any
 
@@ -61,11 +60,11 @@ class Saves:
     def discard_attempts(self, queued: Iterable[Ticket]) -> None:
         """Remove what earlier ranks had begun to write for these requests, open uploads included."""
         places: Counter[str] = Counter()
-        for ticket in sorted((ticket for ticket in queued if ticket.kind == "save"), key=lambda each: each.seq):
-            places[ticket.adapter] += 1
-            if places[ticket.adapter] <= MAX_WRITES:  # later ones cannot have begun
-                with suppress(PissaError):
-                    open_store(self._place(ticket)[1]).clear()
+        with ThreadPoolExecutor(16) as cleaners:  # a failure costs only space
+            for ticket in sorted((ticket for ticket in queued if ticket.kind == "save"), key=lambda each: each.seq):
+                places[ticket.adapter] += 1
+                if places[ticket.adapter] <= MAX_WRITES:  # later ones cannot have begun
+                    cleaners.submit(open_store(self._place(ticket)[1]).clear)
 
     def begin(self, lane: Lane, ticket: Ticket) -> bool:
         """False: too much is being written, so ask again later."""

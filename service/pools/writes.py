@@ -31,7 +31,12 @@ class Writes:
     @property
     def crowded(self) -> bool:
         """Whether a write that a request asks for must wait."""
-        return len(self._writing) >= MAX_WRITES - KEPT_FOR_SNAPSHOTS
+        return self.full or self.suspected or len(self.tickets) >= MAX_WRITES - KEPT_FOR_SNAPSHOTS
+
+    @property
+    def suspected(self) -> bool:
+        """Whether one was under way at a crash before. It goes on alone, so that nobody shares a second blame."""
+        return any(ticket.crashes for ticket in self.tickets)
 
     @property
     def tickets(self) -> list[Ticket]:

@@ -10,8 +10,7 @@ from pissa_serve.clients.schemas.adapters import Init
 from pissa_serve.clients.schemas.lora import LoraSettings
 from pissa_serve.service.api.context import Services
 from pissa_serve.service.principal import Principal
-from pissa_serve.service.records.database import find
-from pissa_serve.service.records.tables import JobRow
+from pissa_serve.service.records.jobs import find_job
 from pissa_serve.service.tinker.bodies import CreateModel, LoadWeights
 from pissa_serve.service.tinker.names import PISSA_SUFFIX, find_checkpoint, run_name, split_model
 from pissa_serve.service.training.checkpoints import kept_checkpoint
@@ -45,7 +44,7 @@ def stored_adapter(server: Services, principal: Principal, body: LoadWeights) ->
     init: Init | None
     with server.database.transaction() as session:
         if body.path.startswith("job-"):
-            job = find(session, JobRow, principal, body.path, "job")
+            job = find_job(session, principal, body.path)
             origin, model, init = {"job": job.id}, job.request["model"], "pissa"
         else:
             lookup = kept_checkpoint if body.path.startswith("checkpoint-") else find_checkpoint

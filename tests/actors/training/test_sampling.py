@@ -114,8 +114,6 @@ def refusals(pool):
     assert good.samples[0].tokens == unbounded.samples[0].tokens[:200] != other_seed.samples[0].tokens
     assert len(PROMPT + unbounded.samples[0].tokens) == 256
     assert [type(error) for error in refused] == [InvalidRequestError, NotFoundError, *[InvalidRequestError] * 4]
-    assert pool.sample([SampleWork("dropped", None, SampleRequest(prompt=PROMPT, **long), 0)], 1) == {}
-    assert pool.sample([], 300, cancel=["dropped"]) == {}
 
 
 def test_bad_requests_fail_alone(tmp_path):
