@@ -25,6 +25,8 @@ from pissa_serve.clients.schemas.training import Datum
 RANK, RATE = 16, 1e-5
 CASES = [(1, 1, 32, "lora"), (1, 8, 128, "lora"), (1, 8, 128, "pissa"), (16, 1, 32, "lora"), (16, 1, 32, "pissa")]
 """Tenants, each one's sequences per step, their length, and the initialization."""
+SHORT_STEPS = 3
+"""In one turn, since a pool waits to fill a pass only for tenants that were active a moment ago."""
 
 Step = Callable[[list[Datum]], object]
 Tenants = Callable[[int, str], Step]
@@ -103,9 +105,15 @@ def with_peft(count: int, dtype: str) -> Step:
 def rows(tenants: Tenants, dtype: str) -> Iterator[list[object]]:
     for count, sequences, length, init in CASES:
         data, steps = random_batch(sequences, length), {"ours": tenants(count, init), "peft": with_peft(count, dtype)}
-        seconds = in_turns({name: lambda step=step, data=data: step(data) for name, step in steps.items()})
-        ours, peft = (count * sequences * length / seconds[name] for name in steps)
+        turn = [data] * (SHORT_STEPS if sequences == 1 else 1)
+        seconds = in_turns({name: partial(_each, step, turn) for name, step in steps.items()})
+        ours, peft = (len(turn) * count * sequences * length / seconds[name] for name in steps)
         yield [count, f"{sequences}×{length}", init, f"{ours:.0f}", f"{peft:.0f}", f"{ours / peft:.2f}×"]
+
+
+def _each(step: Step, batches: list[list[Datum]]) -> None:
+    for data in batches:
+        step(data)
 
 
 def main() -> None:

@@ -103,7 +103,7 @@ def _add_products(x: Tensor, y: Tensor, found: Sequence[tuple[Span, Operands]]) 
     x, total = _widened((x.flatten(0, -2), y), found)
     for (_, _, rows), operands in found:
         inners.append(inner := F.linear(x[rows].to(operands.down.dtype), operands.down))
-        for part, (in_output, in_up) in zip(inner.split(len(operands.up), 1), operands.columns, strict=True):
+        for part, (in_output, in_up) in zip(inner.chunk(len(operands.columns), 1), operands.columns, strict=True):
             add_product_(total[rows, in_output], part, operands.up[:, in_up], operands.scale)
     if total is not y:
         y.copy_(total)

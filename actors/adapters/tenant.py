@@ -81,7 +81,7 @@ class Tenant:
             d_inner = d_inner.unflatten(1, halves)[:, :, 0].flatten(1)
             inner = inner.unflatten(1, halves).sum(2).flatten(1)
         add_product_(d_a.flatten(0, 1), d_inner.T, x, self._scale)
-        for part, (in_output, in_up) in zip(inner.split(slot.rank, 1), slot.columns, strict=True):
+        for part, (in_output, in_up) in zip(inner.chunk(len(slot.columns), 1), slot.columns, strict=True):
             add_product_(d_b[:, in_up], part.T, d_y[:, in_output], self._scale)
 
     def _view(self, name: str, site: Site) -> tuple[Tensor, Tensor]:

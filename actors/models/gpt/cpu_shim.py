@@ -6,11 +6,15 @@ collectives in forms that gloo refuses. Only rank processes without a GPU instal
 
 import contextlib
 import functools
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
 import torch.distributed as dist
+
+LARGE_WEIGHT = 2**18
+"""Elements. Below this, preparing a oneDNN kernel for each new shape costs more than it saves."""
 
 
 class _NoStream:
@@ -49,13 +53,29 @@ def install() -> None:
 
     # Megatron compiles small fusions, which on the CPU takes longer than they can ever save.
     with mock.patch.object(torch, "compile", lambda function=None, **_: function or (lambda later: later)):
-        from megatron.core.tensor_parallel import random
+        from megatron.core.tensor_parallel import layers, random
         from megatron.core.transformer.moe import moe_utils
 
     # Sequence parallelism forks the CUDA generator, for dropout, which a frozen base never applies.
     random.CudaRNGStatesTracker.fork = lambda self, name=None: contextlib.nullcontext()
     if not hasattr(moe_utils, "te_general_gemm"):  # 0.16 leaves it undefined without Transformer Engine
         moe_utils.te_general_gemm = None
+    processor = Path("/proc/cpuinfo")
+    if torch.backends.mkldnn.is_available() and processor.exists() and "AuthenticAMD" in processor.read_text():
+        _multiply_with_onednn(layers.LinearWithFrozenWeight)
+
+
+def _multiply_with_onednn(linear: Any) -> None:
+    """torch gives fp32 products to MKL, which on AMD's processors takes twice as long."""
+    original = linear.forward
+
+    def forward(ctx: Any, rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, *rest: Any) -> Any:
+        if weight.dtype != torch.float32 or weight.numel() < LARGE_WEIGHT or not rows.numel():
+            return original(ctx, rows, weight, bias, *rest)
+        original(ctx, rows[:0], weight, None, *rest)  # keeps what the backward pass needs
+        return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+
+    linear.forward = staticmethod(forward)
 
 
 def _widen_gloo() -> None:
