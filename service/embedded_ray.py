@@ -22,6 +22,16 @@ from pissa_serve.service.ray_reaper import MARK, start_reaper
 OBJECT_STORE_BYTES = 256 * 2**20  # weights never pass through it
 MAX_TEMP_PATH = 20  # Ray adds about 85 characters, and a socket's path holds 107
 LOOPBACK = "127.0.0.1"
+# Ray's own metrics and task records, unread here, and its quickest polls are a third of a server's overhead.
+QUIET = {
+    "RAY_enable_metrics_collection": "0",
+    "RAY_enable_timeline": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "500",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.3",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "60000",
+    "REPORTER_UPDATE_INTERVAL_MS": "60000",
+}
 
 
 def external_address() -> str | None:
@@ -112,6 +122,7 @@ def _lean_node(jobs: bool) -> Iterator[None]:
 def _local_settings() -> dict[str, str]:
     interface = "lo0" if sys.platform == "darwin" else "lo"
     return {
+        **{name: value for name, value in QUIET.items() if name not in os.environ},
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, it keeps Linux on loopback too
         "RAY_AUTH_MODE": "token",  # Ray's ports run code for whoever reaches them, other local users included

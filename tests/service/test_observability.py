@@ -66,7 +66,8 @@ def test_usage_and_metrics_count_what_succeeded_once(server, finished_job):
     assert {kind: growth("pissa_tokens_total", kind, model) for kind in tokens} == tokens
     assert growth("pissa_queue_wait_seconds_count", model) == 4
     assert growth("pissa_batch_fill_ratio_sum", model) == pytest.approx((16 + 32 + 1) / 64)
-    assert after["pissa_init_job_duration_seconds_count",] == sum(row.jobs for row in everyone.values())
+    counts = (scraped["pissa_init_job_duration_seconds_count",] for scraped in (after, scrape(server, key.key)))
+    assert 1 <= next(counts) <= sum(row.jobs for row in everyone.values()) <= next(counts)  # other tests' jobs may end
     assert (after["pissa_pool_ready", model], after["pissa_queued_requests", model]) == (1, 0)
     assert key.tenant not in str(after) and server.request("GET", "/metrics", "").status_code == 401
     dashboard = (Path(__file__).parents[2] / "deploy/grafana.json").read_text()

@@ -66,7 +66,6 @@ def train_and_sample(pool):
     return checkpoints, [result.samples[0].tokens for result in greedy_results]
 
 
-@pytest.mark.layouts
 @pytest.mark.parametrize(
     ("family", "layout"),
     [
