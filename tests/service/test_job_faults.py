@@ -44,18 +44,20 @@ def wait_until_idle(server):
     eventually(lambda: not server.processes(f"{RANK}.start"))
 
 
-def rank_of(server, job, attempt):
+def rank_of(server, job, attempt, earlier=None):
+    """An `earlier` attempt's rank may outlive its driver for a moment."""
     eventually(lambda: job.info().attempts == attempt, 120)
-    return eventually(lambda: server.processes(f"{RANK}.start"), 120)[0]
+    return eventually(lambda: {*server.processes(f"{RANK}.start")} - {earlier}, 120).pop()
 
 
 def test_a_job_is_tried_three_times_and_then_fails_by_name_with_nothing_left_behind(server):
     wait_until_idle(server)
     job = server.admin.submit_init(tiny_model("llama"), **QUICK)
-    rank_of(server, job, 1).kill()
-    rank_of(server, job, 2)
+    (rank := rank_of(server, job, 1)).kill()
+    rank = rank_of(server, job, 2, rank)
     server.processes(f"{DRIVER} {job.id}-2")[0].kill()
-    rank_of(server, job, 3).rlimit(psutil.RLIMIT_FSIZE, (200_000, 200_000))  # as a disk that fills up in mid-file
+    rank = rank_of(server, job, 3, rank)
+    rank.rlimit(psutil.RLIMIT_FSIZE, (200_000, 200_000))  # as a disk that fills up in mid-file
     with pytest.raises(StorageError, match=r"Cannot write to .*model\.safetensors.* 3 attempts"):
         job.wait(120)
     assert re.search("Attempt 1 failed.*Rank 0 died.*Attempt 2 failed.*driver died.*Writing", job.logs(), re.DOTALL)

@@ -2,6 +2,7 @@
 
 import psutil
 import pytest
+from ray._private.state import actors
 
 from pissa_serve.actors.pissa.job import run_job
 from pissa_serve.clients.errors import JobCancelledError, RankError
@@ -11,8 +12,9 @@ from tests.tiny_models import tiny_model
 
 
 def kill_a_rank():
-    living = (child for child in psutil.Process().children(recursive=True) if child.status() != psutil.STATUS_ZOMBIE)
-    next(child for child in living if "RankActor" in child.cmdline()[0]).kill()
+    """Asks this test's Ray, since the shared server's ranks may descend from this process too."""
+    [pid, _] = [actor["Pid"] for actor in actors().values() if actor["State"] == "ALIVE"]
+    psutil.Process(pid).kill()
 
 
 def assert_nothing_published(output):

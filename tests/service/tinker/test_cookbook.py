@@ -5,6 +5,8 @@ import logging
 from concurrent.futures import ThreadPoolExecutor
 
 import datasets
+import pytest
+import tinker
 from peft import PeftModel
 from tinker_cookbook import checkpoint_utils, model_info, weights
 from tinker_cookbook.recipes import rl_loop, sl_loop
@@ -32,7 +34,17 @@ def logged(folder, metric):
     return [json.loads(line)[metric] for line in (folder / "metrics.jsonl").read_text().splitlines()]
 
 
-def test_both_loops_learn_side_by_side(user, tmp_path, monkeypatch):
+@pytest.fixture
+def closed_sessions(user, monkeypatch):
+    """The cookbook closes no client, and an open one sends heartbeats for as long as the process lives."""
+    opened, original = [], tinker.ServiceClient
+    monkeypatch.setattr(tinker, "ServiceClient", lambda **options: opened.append(original(**options)) or opened[-1])
+    yield
+    for service in opened:
+        service.close("success").result()
+
+
+def test_both_loops_learn_side_by_side(user, closed_sessions, tmp_path, monkeypatch):
     def load_dataset(name, *_):
         return datasets.DatasetDict(train=datasets.Dataset.from_list(DATA[name]))
 
