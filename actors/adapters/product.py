@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any, Protocol, cast
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from pissa_serve.actors.models.batch import Adapt, Run
+from pissa_serve.actors.models.cpu_products import frozen_linear, is_emulated
 from pissa_serve.actors.models.geometry import Shard, Site
 from pissa_serve.actors.models.projection import Projection
 
@@ -82,7 +82,9 @@ class WholeFactors:
 
 
 def add_product_(target: Tensor, left: Tensor, right: Tensor, scale: float) -> None:
-    if target.dtype == left.dtype:
+    if is_emulated(left):
+        target.add_(left.float() @ right.float(), alpha=scale)
+    elif target.dtype == left.dtype:
         target.addmm_(left, right, alpha=scale)
     else:
         target.add_(left @ right, alpha=scale)
@@ -102,7 +104,7 @@ def _add_products(x: Tensor, y: Tensor, found: Sequence[tuple[Span, Operands]]) 
     y, inners = y.squeeze(1) if y.ndim == 3 else y, []
     x, total = _widened((x.flatten(0, -2), y), found)
     for (_, _, rows), operands in found:
-        inners.append(inner := F.linear(x[rows].to(operands.down.dtype), operands.down))
+        inners.append(inner := frozen_linear(x[rows].to(operands.down.dtype), operands.down))
         for part, (in_output, in_up) in zip(inner.chunk(len(operands.columns), 1), operands.columns, strict=True):
             add_product_(total[rows, in_output], part, operands.up[:, in_up], operands.scale)
     if total is not y:
@@ -131,7 +133,9 @@ class _AdapterProduct(torch.autograd.Function):
         d_x = torch.zeros_like(x, memory_format=torch.contiguous_format)
         for ((adapter, site, rows), operands), inner in zip(found, inners, strict=True):
             d_rows = d_y[rows].to(inner.dtype)
-            parts = [F.linear(d_rows[:, in_output], operands.up[:, in_up]) for in_output, in_up in operands.columns]
+            parts = [
+                frozen_linear(d_rows[:, in_output], operands.up[:, in_up]) for in_output, in_up in operands.columns
+            ]
             d_inner = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
             add_product_(d_x[rows], d_inner, operands.down, operands.scale)
             cast(TrainedAdapter, adapter).accumulate(site, x[rows].to(inner.dtype), inner, d_inner, d_rows)

@@ -18,6 +18,11 @@ class TenantSpec:
     expert_dtype: AdapterDType | None = None
     """The same for routed experts. Default: `dtype`."""
 
+    @property
+    def kinds(self) -> tuple[str, ...]:
+        """The fp32 values that it keeps for each parameter."""
+        return "weight", "exp_avg", "exp_avg_sq", *(["start"] if self.init == "pissa" else [])
+
 
 @dataclass(frozen=True)
 class FromCheckpoint:

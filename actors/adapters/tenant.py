@@ -18,12 +18,11 @@ def inventory(spec: TenantSpec, size: int, frozen: bool) -> dict[str, tuple[int,
     """The name and shape of every tensor that a tenant always has. All are fp32."""
     if frozen:
         return {"weight": (size,)}
-    flat = ["weight", "exp_avg", "exp_avg_sq", *(["start"] if spec.init == "pissa" else [])]
-    return {**dict.fromkeys(flat, (size,)), "step": ()}
+    return {**dict.fromkeys(spec.kinds, (size,)), "step": ()}
 
 
 def peak_bytes(spec: TenantSpec, size: int, frozen: bool) -> int:
-    return 4 * size * (1 if frozen else sum(map(len, inventory(spec, size, frozen).values())) + len(PENDING))
+    return 4 * size * (1 if frozen else len(spec.kinds) + len(PENDING))
 
 
 class Tenant:

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pissa_serve.actors.models.cpu_products import is_emulated
 from pissa_serve.actors.models.geometry import Site
 
 SHORT_SEQUENCE = 256
@@ -63,7 +64,8 @@ class PackedAttention:
         sizes = [count * length for count, length in equal]
         outputs = []
         for shape, *pieces in zip(equal, query.split(sizes), key.split(sizes), value.split(sizes), strict=True):
-            dtype = torch.float32 if query.is_cpu and shape[1] <= SHORT_SEQUENCE else query.dtype
+            wide = is_emulated(query) or (query.is_cpu and shape[1] <= SHORT_SEQUENCE)
+            dtype = torch.float32 if wide else query.dtype
             q, k, v = (piece.to(dtype).unflatten(0, shape).transpose(1, 2) for piece in pieces)
             mask = None
             if window is not None and window < shape[1]:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pissa_serve.actors.models.batch import Attention
+from pissa_serve.actors.models.cpu_products import for_product
 
 
 class KVCache:
@@ -71,6 +72,6 @@ class DecodeAttention:
             keys, values = cache.write(layer, cache.length, key[rows, :, None], value[rows, :, None])
             if window is not None:
                 keys, values = keys[:, :, -window:], values[:, :, -window:]
-            output[rows] = F.scaled_dot_product_attention(grouped[rows], keys, values, scale=scale)
+            output[rows] = F.scaled_dot_product_attention(*map(for_product, (grouped[rows], keys, values)), scale=scale)
             start = rows.stop
         return output.flatten(1, 2)

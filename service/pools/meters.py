@@ -45,5 +45,5 @@ def observe_store(before: StoreStatus, status: StoreStatus) -> None:
         _adapter_bytes.labels(tier).set(status.used_bytes.get(tier, 0))
         for target in {*get_args(Tier)} - {tier}:
             move = tier, target
-            _swaps.labels(*move).inc(Tally(status.moves)[move] - Tally(before.moves)[move])
-            _swap_bytes.labels(*move).inc(Tally(status.moved_bytes)[move] - Tally(before.moved_bytes)[move])
+            _swaps.labels(*move).inc(status.moves.get(move, 0) - before.moves.get(move, 0))
+            _swap_bytes.labels(*move).inc(status.moved_bytes.get(move, 0) - before.moved_bytes.get(move, 0))

@@ -58,7 +58,8 @@ class Passes:
             ticket.work = ticket.work or self._cut(lane, ticket)
         works: list[Work] = [ticket.work.pieces.popleft() for ticket in tickets]
         backward, start = tickets[0].kind == "forward_backward", time.monotonic()
-        meters.batch_fill.observe(min(1, sum(map(_tokens, works)) / self.pass_tokens))
+        tokens = sum(map(_tokens, works))
+        meters.batch_fill.observe(min(1, tokens / self.pass_tokens))
         for ticket, work in zip(tickets, works, strict=True):
             if work.first and not ticket.replay:
                 meters.queue_wait.observe(start - ticket.arrived)
@@ -66,7 +67,7 @@ class Passes:
         seconds, ended = time.monotonic() - start, []
         for lane, ticket, work, result in zip(lanes, tickets, works, results, strict=True):
             progress = ticket.work
-            progress.seconds += seconds * _tokens(work) / sum(map(_tokens, works))
+            progress.seconds += seconds * _tokens(work) / tokens
             if isinstance(result, PissaError):
                 self._residence.fail(lane, ticket, result)
                 continue

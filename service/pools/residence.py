@@ -107,10 +107,9 @@ class Residence:
         return replace(spec, seed=row.seed, dtype=row.dtype, expert_dtype=row.expert_dtype), origin
 
     def _snapshot_bytes(self, spec: TenantSpec) -> int:
-        """In fp32: weights, both moments and any starting factors."""
         targeted = select_projections(self._plan.architecture.projections, spec.settings)
         parameters = sum(p.rank_under(spec.settings) * (p.in_features + p.out_features) for p in targeted)
-        return 4 * parameters * (3 + (spec.init == "pissa"))
+        return 4 * parameters * len(spec.kinds)
 
     def _shape(self, spec: TenantSpec) -> object:
         """The same for all spellings of the same settings."""

@@ -13,6 +13,8 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
+from pissa_serve.actors.models.cpu_products import frozen_linear, is_emulated
+
 LARGE_WEIGHT = 2**18
 """Elements. Below this, preparing a oneDNN kernel for each new shape costs more than it saves."""
 
@@ -54,7 +56,7 @@ def install() -> None:
     # Megatron compiles small fusions, which on the CPU takes longer than they can ever save.
     with mock.patch.object(torch, "compile", lambda function=None, **_: function or (lambda later: later)):
         from megatron.core.tensor_parallel import layers, random
-        from megatron.core.transformer.moe import moe_utils
+        from megatron.core.transformer.moe import moe_utils, router
 
     # Sequence parallelism forks the CUDA generator, for dropout, which a frozen base never applies.
     random.CudaRNGStatesTracker.fork = lambda self, name=None: contextlib.nullcontext()
@@ -63,6 +65,23 @@ def install() -> None:
     processor = Path("/proc/cpuinfo")
     if torch.backends.mkldnn.is_available() and processor.exists() and "AuthenticAMD" in processor.read_text():
         _multiply_with_onednn(layers.LinearWithFrozenWeight)
+    _avoid_emulated_products(layers.LinearWithFrozenWeight, router)
+
+
+def _avoid_emulated_products(linear: Any, router: Any) -> None:
+    apply, gate = linear.apply, router.router_gating_linear
+
+    def applied(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, reduces: bool, *rest: Any) -> Any:
+        if is_emulated(weight) and not reduces:
+            return frozen_linear(rows, weight, bias)
+        return apply(rows, weight, bias, reduces, *rest)
+
+    def gated(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, router_dtype: torch.dtype) -> Any:
+        if is_emulated(weight) and router_dtype == weight.dtype:
+            return frozen_linear(rows, weight, bias)
+        return gate(rows, weight, bias, router_dtype)
+
+    linear.apply, router.router_gating_linear = staticmethod(applied), gated
 
 
 def _multiply_with_onednn(linear: Any) -> None:

@@ -10,6 +10,7 @@ from megatron.core.transformer.attention import SelfAttention
 from torch import Tensor, nn
 
 from pissa_serve.actors.models.batch import Batch
+from pissa_serve.actors.models.cpu_products import frozen_linear
 from pissa_serve.actors.models.decoder_config import DecoderConfig
 from pissa_serve.actors.models.rope import Rotation
 
@@ -84,7 +85,7 @@ class GroupedLinear(nn.Module):
 
     def forward(self, rows: Tensor, rows_per_expert: Sequence[int]) -> tuple[Tensor, None]:
         pieces = zip(rows.split(list(rows_per_expert)), self.parameters(), strict=True)
-        return torch.cat([F.linear(piece, weight) for piece, weight in pieces]), None
+        return torch.cat([frozen_linear(piece, weight) for piece, weight in pieces]), None
 
 
 class RowGroupedLinear(GroupedLinear):
