@@ -10,11 +10,15 @@ import torch
 import torch.distributed as dist
 
 from pissa_serve.actors.artifacts.source import resolve_source
+from pissa_serve.actors.models.cpu_products import EMULATED
 from pissa_serve.actors.models.families import read_architecture
 from pissa_serve.actors.training.orders import TrainerSettings, Work
 from pissa_serve.actors.training.trainer import Trainer
 from pissa_serve.clients.schemas.layout import Layout
 from pissa_serve.clients.schemas.training import AdamSettings, Datum, Loss
+
+DEFAULT_DTYPE = "float32" if torch.bfloat16 in EMULATED and not torch.cuda.is_available() else "bfloat16"
+"""Without 16-bit products, a peer's backward pass in bf16 would take hours."""
 
 
 @contextmanager

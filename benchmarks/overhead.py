@@ -12,7 +12,7 @@ from functools import partial
 import torch
 from transformers import AutoModelForCausalLM
 
-from benchmarks.local_trainer import local_trainer, random_batch, step_together
+from benchmarks.local_trainer import DEFAULT_DTYPE, local_trainer, random_batch, step_together
 from benchmarks.matrices import SMOLLM2
 from benchmarks.timing import in_turns, print_table
 from pissa_serve.actors.adapters.spec import TenantSpec
@@ -32,7 +32,7 @@ def frozen_pass(model: torch.nn.Module) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--dtype", default="bfloat16")
+    parser.add_argument("--dtype", default=DEFAULT_DTYPE)
     dtype = parser.parse_args().dtype
     with local_trainer(SMOLLM2, dtype) as trainer:
         base = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=dtype).requires_grad_(False)

@@ -15,7 +15,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
-from benchmarks.local_trainer import local_trainer, random_batch, step_together
+from benchmarks.local_trainer import DEFAULT_DTYPE, local_trainer, random_batch, step_together
 from benchmarks.matrices import SMOLLM2
 from benchmarks.timing import in_turns, print_table
 from pissa_serve.actors.adapters.spec import TenantSpec
@@ -118,7 +118,7 @@ def _each(step: Step, batches: list[list[Datum]]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--dtype", default="bfloat16")
+    parser.add_argument("--dtype", default=DEFAULT_DTYPE)
     parser.add_argument("--no-server", action="store_true")
     options = parser.parse_args()
     title = f"Training tokens per second, {options.dtype}, {'no server' if options.no_server else 'over HTTP'}"
