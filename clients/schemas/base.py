@@ -1,15 +1,27 @@
 """What all schemas share."""
 
-from typing import Annotated, Generic, Literal, TypeVar
+from typing import Annotated, Any, Generic, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, model_validator
+
+MAX_KEYS = 1000
+
+
+def _few_keys(value: Any) -> Any:
+    """pydantic describes every bad key, and millions of them would stall the server."""
+    if isinstance(value, dict) and len(value) > MAX_KEYS:
+        raise ValueError(f"there are {len(value):,} keys, far more than any request has")
+    return value
+
 
 DType = Literal["float32", "bfloat16", "float16"]
 Location = Annotated[str, StringConstraints(min_length=1, max_length=2048, pattern=r"^[^\x00-\x1f]+$")]
 """A Hub id, a folder or an `s3://` prefix."""
 Name = Annotated[str, StringConstraints(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f]+$")]
 """A user's label for something. It never becomes part of a path."""
-Metadata = Annotated[dict[Name, Annotated[str, StringConstraints(max_length=4096)]], Field(max_length=64)]
+Metadata = Annotated[
+    dict[Name, Annotated[str, StringConstraints(max_length=4096)]], Field(max_length=64), BeforeValidator(_few_keys)
+]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 
 
@@ -17,6 +29,7 @@ class Schema(BaseModel):
     """An input. Unknown keys are refused, so that no setting is ever ignored."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    _check_keys = model_validator(mode="before")(_few_keys)
 
 
 class Answer(BaseModel):

@@ -62,6 +62,9 @@ def _unparsed(failure: Exception) -> bool:
 
 def _invalid(failure: RequestValidationError) -> InvalidRequestError:
     problems = failure.errors()
-    if any(problem["type"] == "json_invalid" or tuple(problem["loc"]) == ("body",) for problem in problems):
-        return InvalidRequestError(_NOT_JSON)
+    for problem in problems:
+        # A value error on the whole body is a schema's own rule, such as one between two fields.
+        no_object = tuple(problem["loc"]) == ("body",) and problem["type"] != "value_error"
+        if no_object or problem["type"] == "json_invalid":
+            return InvalidRequestError(_NOT_JSON)
     return InvalidRequestError(describe_failures({**problem, "loc": problem["loc"][1:]} for problem in problems))

@@ -111,6 +111,19 @@ def test_deep_json_is_refused(server, depth):
             assert ("nested" if depth > 1000 else field) in answer.text
 
 
+def test_a_broken_rule_between_fields_is_named(server):
+    answer = server.request("POST", "/v1/adapters", json={"model": "chat"})
+    assert problem(answer) == (422, "invalid_request") and "give a rank" in answer.text
+
+
+def test_a_flood_of_keys_is_refused_as_one_fault(server):
+    flood = dict.fromkeys(map(str, range(100_000)), 0)
+    for body, where in ((flood, ""), ({"model": "chat", "rank": 2, "metadata": flood}, "metadata: ")):
+        answer = server.request("POST", "/v1/adapters", json=body)
+        assert answer.status_code == 422
+        assert re.fullmatch(f"{where}[^;]*100,000 keys[^;]*", answer.json()["error"]["message"])
+
+
 def test_a_compressed_body_is_refused_unread(server):
     body, headers = b'{"tenant": "packed"}', {"Content-Type": "application/json"}
     for encoding in ("gzip", "ZSTD", "identity, br"):
