@@ -72,6 +72,7 @@ class DecodeAttention:
             keys, values = cache.write(layer, cache.length, key[rows, :, None], value[rows, :, None])
             if window is not None:
                 keys, values = keys[:, :, -window:], values[:, :, -window:]
-            output[rows] = F.scaled_dot_product_attention(*map(for_product, (grouped[rows], keys, values)), scale=scale)
+            q, k, v = map(for_product, (grouped[rows], keys, values))
+            output[rows] = F.scaled_dot_product_attention(q, k, v, scale=scale)
             start = rows.stop
         return output.flatten(1, 2)
