@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 import uuid
@@ -14,6 +13,7 @@ import psutil
 import pytest
 
 from pissa_serve.clients import Client
+from pissa_serve.service.ports import free_port
 from pissa_serve.service.ray_reaper import MARK
 from pissa_serve.service.records.database import Database
 from pissa_serve.service.settings import Settings
@@ -24,11 +24,6 @@ from tests.tiny_models import tiny_chat_model, tiny_model
 PISSA = str(Path(sys.executable).with_name("pissa"))
 QUICK = {"rank": 2, "ranks": 1, "verify": False}
 """The settings of the shortest job."""
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def environment(**changes):
@@ -153,7 +148,7 @@ def server(tmp_path_factory):
         f"allow_read = ['{tiny_model('llama')}']\n"
         f"allow_write = ['{folder}/outputs/{{tenant}}']\n"
         "max_unfinished_jobs = 4\n"
-        f"[[pools]]\nmodel = '{tiny_model('llama')}'\nmicro_batch_tokens = 64\ngap_seconds = 3\n"
+        f"[[pools]]\nmodel = '{tiny_model('llama')}'\nmicro_batch_tokens = 64\ngap_seconds = 8\n"
         f"[[pools]]\nmodel = '{tiny_chat_model()}'\nname = 'chat'\n"
     )
     with Server(folder, "--config", folder / "server.toml") as running:

@@ -6,7 +6,6 @@ import os
 import secrets
 import shutil
 import signal
-import socket
 import subprocess
 import tempfile
 from contextlib import ExitStack, closing, suppress
@@ -14,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+from pissa_serve.service.ports import free_port
 from tests.missing import missing
 from tests.ray_cluster import eventually
 from tests.s3 import HOST
@@ -79,8 +79,7 @@ def _server():
     assert subprocess.run([initdb, *options], **how).returncode == 0, (folder / "log").read_text()
     (folder / "data/pg_hba.conf").write_text("host all all samenet scram-sha-256\n")
 
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     # A time zone other than UTC shows any code that relies on it.
     options = ["-D", "data", "-h", HOST, "-p", str(port), "-k", "", "-F", "-N", "300", "--timezone=Asia/Kolkata"]
     process = _cleanup.enter_context(subprocess.Popen([Path(initdb).resolve().with_name("postgres"), *options], **how))

@@ -4,7 +4,6 @@ import http.client
 import os
 import secrets
 import shutil
-import socket
 import subprocess
 import threading
 import time
@@ -13,20 +12,14 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from pissa_serve.service.ports import free_port
 from tests.missing import missing
 
 HOST = os.environ.get("TEST_SERVERS_HOST", "127.0.0.1")
 """Another than loopback only inside the two-node test's own network namespace."""
 ACCESS_KEY, SECRET_KEY = "test-access-key", "test-secret-key"
 
-
-def _free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
-PORT = _free_port()
+PORT = free_port(range(30_000, 32_768))  # a range of its own, since it may be bound only minutes later
 # Set on import, before any test starts a process, so that ranks and servers find the same store and never AWS.
 for _name in [name for name in os.environ if name.startswith("AWS_")]:
     del os.environ[_name]

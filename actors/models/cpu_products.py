@@ -40,7 +40,7 @@ def frozen_linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> T
 
 
 def _blocks(weight: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    height = max(1, BLOCK_ELEMENTS // weight.shape[1])
+    height = max(1, BLOCK_ELEMENTS // max(1, weight.shape[1]))
     for start in range(0, len(weight), height):
         yield slice(start, start + height), weight[start : start + height].float()
 

@@ -4,7 +4,6 @@ import json
 import os
 import secrets
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -18,6 +17,7 @@ import httpx
 from pissa_serve.clients.errors import PissaError, StorageError, UnavailableError
 from pissa_serve.clients.schemas.pools import PoolRequest
 from pissa_serve.clients.sdk.client import Client
+from pissa_serve.service.ports import free_port
 
 LOOPBACK = "127.0.0.1"
 STOP_SECONDS = 120
@@ -29,8 +29,7 @@ SETTINGS = {"max_body_bytes": 2**31, "max_queued_tokens": 2**40, "max_stored_byt
 @contextmanager
 def private_server(data_dir: Path, pool: PoolRequest) -> Iterator[Client]:
     """Its adapters stay in `data_dir`, for the next one."""
-    with socket.create_server((LOOPBACK, 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     url, key, log = f"http://{LOOPBACK}:{port}", secrets.token_hex(32), data_dir / "server.log"
     settings = SETTINGS | {"port": port, "data_dir": str(data_dir), "api_key": key, "pools": [pool.model_dump()]}
     try:

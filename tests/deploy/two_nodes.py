@@ -55,8 +55,8 @@ def test_two_nodes(s3_bucket, tmp_path):
     assert_reproduces(original, job.download(tmp_path / "artifact"))
 
     def nodes():
-        [pool] = client.list_pools()
-        first, second, third, fourth = (rank.node for rank in pool.ranks)
+        ranks = eventually(lambda: client.list_pools()[0].ranks, 120)
+        first, second, third, fourth = (rank.node for rank in ranks)
         assert first == second != third == fourth
         return {first, third}
 

@@ -5,13 +5,16 @@ import hashlib
 import json
 import re
 import stat
+from contextlib import suppress
 
 import httpx
+import psutil
 import pytest
 
 from pissa_serve.clients import Client
 from pissa_serve.clients.errors import AuthenticationError, ForbiddenError, InvalidRequestError
-from tests.pissa_server import free_port, pissa
+from pissa_serve.service.ports import free_port
+from tests.pissa_server import pissa
 from tests.postgres import PASSWORD, database_url
 from tests.s3 import SECRET_KEY
 from tests.tiny_models import tiny_model
@@ -186,7 +189,7 @@ def test_no_secret_is_in_an_answer_a_log_or_a_stored_file(server, finished_job):
         if path.is_file() and path.name != "admin.key":
             assert not pattern.search(path.read_bytes()), path
     for process in server.processes("ray::"):
-        assert not {"PISSA_API_KEY", "PISSA_DATABASE_URL"} & process.environ().keys()
+        assert not {"PISSA_API_KEY", "PISSA_DATABASE_URL"} & process.info["environ"].keys()
 
 
 def test_the_api_process_has_no_torch_even_after_planning_a_model_that_needs_it(server):
@@ -204,7 +207,10 @@ def test_the_api_process_has_no_torch_even_after_planning_a_model_that_needs_it(
 
 def test_every_listener_is_on_loopback_and_the_jobs_api_wants_rays_token(server):
     def listeners(containing=""):
-        found = [link for process in server.processes(containing) for link in process.net_connections()]
+        found = []
+        for process in server.processes(containing):
+            with suppress(psutil.NoSuchProcess):  # a job's, which has just ended
+                found += process.net_connections()
         return [link.laddr for link in found if link.status == "LISTEN"]
 
     assert len(listeners("ray::ServeReplica")) >= 2

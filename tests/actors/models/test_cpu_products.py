@@ -1,5 +1,6 @@
 """The route for processors without 16-bit products, taken here on any processor."""
 
+import math
 from unittest import mock
 
 import pytest
@@ -21,7 +22,7 @@ on_cpu = pytest.mark.skipif(torch.cuda.device_count() > 0, reason="needs ranks o
 @given(
     dtype=st.sampled_from([torch.bfloat16, torch.float16]),
     rows=st.lists(st.integers(0, 9), min_size=1, max_size=2),
-    inputs=st.integers(1, 300),
+    inputs=st.integers(0, 300),
     outputs=st.integers(1, 300),
     biased=st.booleans(),
 )
@@ -29,7 +30,8 @@ def test_a_product_and_its_gradient_are_rounded_once_and_keep_no_wide_weight(dty
     generator, kept = torch.Generator().manual_seed(0), []
     shapes = (*rows, inputs), (outputs, inputs), (outputs,), (*rows, outputs)
     x, weight, bias, d_y = (torch.randn(shape, generator=generator).to(dtype) for shape in shapes)
-    with mock.patch.multiple(cpu_products, EMULATED=SHORT, BLOCK_ELEMENTS=1000, FEW_ROWS=0):
+    biased &= math.prod(rows) > cpu_products.FEW_ROWS  # torch does not say where its own kernels round a bias
+    with mock.patch.multiple(cpu_products, EMULATED=SHORT, BLOCK_ELEMENTS=1000):
         with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.data_ptr()) or t, lambda t: t):
             y = cpu_products.frozen_linear(x.requires_grad_(), weight, bias if biased else None)
         y.backward(d_y)

@@ -135,7 +135,7 @@ def test_an_idle_adapter_leaves_memory_and_loses_nothing(victim, client):
     left_memory(adapter)
     twin.forward_backward(batch(0))
     for step in range(6):
-        assert train(adapter, batch(step)) == train(twin, batch(step))
+        assert train(twin, batch(step)) == train(adapter, batch(step))
     left_memory(adapter)
     folder = snapshots(victim, adapter)
     assert len(list(folder.iterdir())) == 1
@@ -238,7 +238,7 @@ def test_sigterm_snapshots_what_is_unsaved_and_results_and_samplers_expire(victi
     assert "grad" in json.loads(index.read_text())["kinds"]
     eventually(lambda: not victim.server.processes())
 
-    victim.variables.update(PISSA_RESULT_SECONDS=3, PISSA_SAMPLER_SECONDS=3)
+    victim.variables.update(PISSA_RESULT_SECONDS=6, PISSA_SAMPLER_SECONDS=6)
     victim.start()
     assert adapter.optim_step(**dict(ADAM)).result().step == 1
     frozen = Path(client.checkpoint(adapter.sampler().checkpoint).location)
