@@ -221,13 +221,13 @@ def test_a_small_tenant_passes_a_flood_of_training_and_sampling(server, client, 
     flooder = Client(server.url, server.new_key().key)
     big, small = flooder.create_adapter(model, rank=2), client.create_adapter(model, rank=2)
     flood = [
-        big.forward_backward(batch(0, (60,) * 300)),
+        big.forward_backward(batch(0, (60,) * 150)),
         flooder.sampler(model).sample([1], num_samples=2, max_tokens=250, ignore_eos=True),
     ]
     train(small, batch(0))
     assert client.sampler(model).sample([1], max_tokens=2).result().samples
     assert not any(future.done() for future in flood)
-    assert len(flood[0].result().logprobs) == 300 and len(flood[1].result().samples[0].tokens) == 250
+    assert len(flood[0].result().logprobs) == 150 and len(flood[1].result().samples[0].tokens) == 250
 
 
 def test_a_repeat_gets_its_first_answer_after_its_checkpoint_is_gone(server, tenant, client, model):
