@@ -54,9 +54,12 @@ def test_two_nodes(s3_bucket, tmp_path):
     assert job.manifest().verification.mean_error < 1e-4
     assert_reproduces(original, job.download(tmp_path / "artifact"))
 
+    def ranks():
+        [pool] = client.list_pools()
+        return pool.ranks
+
     def nodes():
-        ranks = eventually(lambda: client.list_pools()[0].ranks, 120)
-        first, second, third, fourth = (rank.node for rank in ranks)
+        first, second, third, fourth = (rank.node for rank in eventually(ranks, 120))
         assert first == second != third == fourth
         return {first, third}
 
