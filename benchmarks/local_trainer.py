@@ -9,8 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from pissa_serve.actors.artifacts.source import resolve_source
-from pissa_serve.actors.models.cpu_products import EMULATED
+from pissa_serve.actors.formats.source import resolve_source
+from pissa_serve.actors.kernels.cpu_products import EMULATED
 from pissa_serve.actors.models.families import read_architecture
 from pissa_serve.actors.training.orders import TrainerSettings, Work
 from pissa_serve.actors.training.trainer import Trainer

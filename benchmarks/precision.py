@@ -19,7 +19,7 @@ from benchmarks.local_trainer import local_trainer
 from benchmarks.matrices import GRANITE, SMOLLM2
 from benchmarks.timing import cores, print_table
 from pissa_serve.actors.adapters.spec import TenantSpec
-from pissa_serve.actors.pissa.job import run_job
+from pissa_serve.actors.launch.init_job import run_job
 from pissa_serve.actors.pissa.plan import plan_job
 from pissa_serve.actors.pissa.verify import TEXTS
 from pissa_serve.actors.training.orders import Work

@@ -24,12 +24,12 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.matrices import synthetic
 from benchmarks.timing import print_table
-from pissa_serve.actors.artifacts.s3_store import UPLOAD_BUFFER_BYTES
-from pissa_serve.actors.artifacts.store import open_store
-from pissa_serve.actors.artifacts.tensor_files import TensorSpec, encode_file
-from pissa_serve.actors.artifacts.tensor_reader import tensor_bytes
+from pissa_serve.actors.formats.tensor_files import TensorSpec, encode_file
+from pissa_serve.actors.formats.tensor_reader import tensor_bytes
 from pissa_serve.actors.pissa.plan import BUFFER_BYTES, InitPlan, plan_job
 from pissa_serve.actors.pissa.tasks import BATCH_BYTES
+from pissa_serve.actors.storage.s3_store import UPLOAD_BUFFER_BYTES
+from pissa_serve.actors.storage.store import open_store
 from pissa_serve.clients.schemas.init import InitRequest, Progress
 from pissa_serve.clients.schemas.manifest import Manifest
 from pissa_serve.service.embedded_ray import embedded_ray
@@ -103,7 +103,7 @@ def save_model(folder: Path, fields: dict[str, Any]) -> None:
 
 def measure(fields: dict[str, Any], settings: dict[str, Any], prefix: str | None) -> Run:
     """Run a job and watch its ranks from outside. The rank that grew most is reported."""
-    from pissa_serve.actors.pissa.job import run_job
+    from pissa_serve.actors.launch.init_job import run_job
 
     idle: dict[int, int] = {}
     peak: dict[int, int] = {}

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from benchmarks.matrices import GRANITE, SMOLLM2
 from benchmarks.timing import print_table
-from pissa_serve.actors.artifacts.store import open_store
+from pissa_serve.actors.storage.store import open_store
 from tests.pissa_server import pissa
 from tests.s3 import running_minio
 

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from pissa_serve.actors.artifacts.source import is_hub_id
-from pissa_serve.actors.artifacts.store import open_store
+from pissa_serve.actors.formats.source import is_hub_id
+from pissa_serve.actors.storage.store import open_store
 from pissa_serve.clients.errors import ForbiddenError, InvalidRequestError
 from pissa_serve.service.principal import Principal
 from pissa_serve.service.settings import Settings

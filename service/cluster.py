@@ -5,7 +5,7 @@ from typing import Any
 
 import ray
 
-from pissa_serve.actors.artifacts.store import open_store
+from pissa_serve.actors.storage.store import open_store
 from pissa_serve.clients.errors import InvalidRequestError
 from pissa_serve.service.deployment import api_application
 from pissa_serve.service.pools.coordinators import HEAD_NODE, NAMESPACE

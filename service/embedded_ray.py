@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from pissa_serve.actors.machine import CORES_RESOURCE, logical_cpus, usable_cores
+from pissa_serve.actors.launch.machine import CORES_RESOURCE, logical_cpus, usable_cores
 from pissa_serve.clients.errors import UnavailableError
 from pissa_serve.service.ray_reaper import MARK, start_reaper
 

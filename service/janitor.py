@@ -4,7 +4,7 @@ from datetime import timedelta
 
 from sqlalchemy import delete, exists, select, update
 
-from pissa_serve.actors.artifacts.store import open_store
+from pissa_serve.actors.storage.store import open_store
 from pissa_serve.service.background import logged
 from pissa_serve.service.records.database import Database
 from pissa_serve.service.records.tables import AdapterRow, CheckpointRow, RequestRow, now

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from pissa_serve.actors.machine import check_local_fit, local_ranks
+from pissa_serve.actors.launch.machine import check_local_fit, local_ranks
 from pissa_serve.actors.pissa.destination import existing_artifact
 from pissa_serve.actors.pissa.plan import InitPlan, plan_job
 from pissa_serve.clients.schemas.init import InitEstimate, InitRequest, Progress
@@ -28,7 +28,7 @@ def produce(request: InitRequest, on_progress: Callable[[Progress], None]) -> tu
             return manifest, False
         if not external_address():
             stack.enter_context(embedded_ray())
-        from pissa_serve.actors.pissa.job import run_job
+        from pissa_serve.actors.launch.init_job import run_job
 
         return run_job(plan, on_progress=on_progress), True
 

@@ -8,8 +8,8 @@ from contextlib import ExitStack
 
 from pydantic import SecretStr
 
-from pissa_serve.actors.artifacts.store import open_store
-from pissa_serve.actors.machine import check_local_fit
+from pissa_serve.actors.launch.machine import check_local_fit
+from pissa_serve.actors.storage.store import open_store
 from pissa_serve.clients.errors import InvalidRequestError
 from pissa_serve.clients.schemas.keys import KEY_PREFIX
 from pissa_serve.clients.schemas.layout import Layout

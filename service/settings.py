@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, field_validator
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
-from pissa_serve.actors.artifacts.store import open_store
+from pissa_serve.actors.storage.store import open_store
 from pissa_serve.clients.errors import InvalidRequestError
 from pissa_serve.clients.schemas.base import Location
 from pissa_serve.clients.schemas.keys import KEY_PATTERN

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from pissa_serve.actors.adapters.product import part_columns
+from pissa_serve.actors.formats.projection import Projection
+from pissa_serve.actors.models.adapting import part_columns
 from pissa_serve.actors.models.geometry import Shard, Site
-from pissa_serve.actors.models.projection import Projection
 from pissa_serve.clients.schemas.lora import LoraSettings
 
 ALIGNMENT = 1024

@@ -7,8 +7,8 @@ import torch.distributed as dist
 from torch.optim.adamw import adamw
 
 from pissa_serve.actors.adapters.flat_layout import ALIGNMENT
-from pissa_serve.actors.adapters.tenant import Tenant
-from pissa_serve.actors.models.process_groups import Groups
+from pissa_serve.actors.adapters.state import Tenant
+from pissa_serve.actors.models.megatron.process_groups import Groups
 from pissa_serve.clients.errors import InvalidRequestError
 from pissa_serve.clients.schemas.training import AdamSettings, StepResult
 

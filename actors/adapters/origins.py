@@ -9,9 +9,9 @@ from torch import Tensor
 
 from pissa_serve.actors.adapters.flat_layout import FlatLayout
 from pissa_serve.actors.adapters.spec import TenantSpec
-from pissa_serve.actors.adapters.tenant import Tenant, inventory
-from pissa_serve.actors.artifacts.checkpoint import CheckpointReader, Factors
-from pissa_serve.actors.models.projection import HEAD, Projection
+from pissa_serve.actors.adapters.state import Tenant, inventory
+from pissa_serve.actors.formats.checkpoint import CheckpointReader, Factors
+from pissa_serve.actors.formats.projection import HEAD, Projection
 from pissa_serve.actors.pissa.cache import PissaCache
 
 State = dict[str, Tensor]

@@ -8,14 +8,14 @@ from typing import get_args
 import torch.distributed as dist
 from torch import Tensor
 
-from pissa_serve.actors.adapters.agreement import from_all_ranks, largest, together
-from pissa_serve.actors.adapters.tenant import Tenant
-from pissa_serve.actors.artifacts.checkpoint import Factors, write_shard
-from pissa_serve.actors.artifacts.checkpoint_index import CheckpointIndex, Kind, Shard, write_index
-from pissa_serve.actors.artifacts.store import ObjectStore
-from pissa_serve.actors.models.process_groups import Groups
-from pissa_serve.actors.models.projection import Projection
-from pissa_serve.actors.shares import join_shares
+from pissa_serve.actors.adapters.state import Tenant
+from pissa_serve.actors.distributed.agreement import from_all_ranks, largest, together
+from pissa_serve.actors.distributed.shares import join_shares
+from pissa_serve.actors.formats.checkpoint import Factors, write_shard
+from pissa_serve.actors.formats.checkpoint_index import CheckpointIndex, Kind, Shard, write_index
+from pissa_serve.actors.formats.projection import Projection
+from pissa_serve.actors.models.megatron.process_groups import Groups
+from pissa_serve.actors.storage.store import ObjectStore
 from pissa_serve.clients.schemas.manifest import SourceRecord
 
 SHARD_BYTES = 2**30

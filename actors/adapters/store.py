@@ -11,12 +11,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pissa_serve.actors.adapters import tiers
-from pissa_serve.actors.adapters.agreement import largest, together
 from pissa_serve.actors.adapters.flat_layout import FlatLayout
 from pissa_serve.actors.adapters.spec import TenantSpec
-from pissa_serve.actors.adapters.tenant import Tenant, peak_bytes
+from pissa_serve.actors.adapters.state import Tenant, peak_bytes
 from pissa_serve.actors.adapters.tiers import Spilled
-from pissa_serve.actors.artifacts.store import ObjectStore
+from pissa_serve.actors.distributed.agreement import largest, together
+from pissa_serve.actors.storage.store import ObjectStore
 from pissa_serve.clients.errors import ConflictError, InvalidRequestError, NotFoundError, PissaError, StorageError
 from pissa_serve.clients.schemas.pools import Tier
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pissa_serve.actors.artifacts.store import ObjectStore, record_of
-from pissa_serve.actors.artifacts.tensor_reader import tensor_bytes
+from pissa_serve.actors.formats.tensor_reader import tensor_bytes
+from pissa_serve.actors.storage.store import ObjectStore, record_of
 from pissa_serve.clients.errors import StorageError
 from pissa_serve.clients.schemas.manifest import FileRecord
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from pissa_serve.actors.formats.projection import HEAD, Projection, Stored
 from pissa_serve.actors.models.decoder_config import DecoderConfig, Experts
-from pissa_serve.actors.models.projection import HEAD, Projection, Stored
 from pissa_serve.clients.errors import ModelError
 
 Shapes = Mapping[str, tuple[int, ...]]

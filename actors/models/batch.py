@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pissa_serve.actors.models.cpu_products import is_emulated
+from pissa_serve.actors.kernels.cpu_products import is_emulated
 from pissa_serve.actors.models.geometry import Site
 
 SHORT_SEQUENCE = 256

@@ -4,9 +4,9 @@ import itertools
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from pissa_serve.actors.formats.projection import Projection
 from pissa_serve.actors.models.architecture import Architecture
 from pissa_serve.actors.models.layouts import Place, share
-from pissa_serve.actors.models.projection import Projection
 
 if TYPE_CHECKING:
     from torch import Tensor

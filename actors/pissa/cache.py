@@ -7,11 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from pissa_serve.actors.artifacts.checkpoint import Factors
-from pissa_serve.actors.artifacts.source import ModelSource
-from pissa_serve.actors.artifacts.tensor_reader import TensorReader
-from pissa_serve.actors.models.gpt.stage import Stage
-from pissa_serve.actors.models.projection import Projection
+from pissa_serve.actors.formats.checkpoint import Factors
+from pissa_serve.actors.formats.projection import Projection
+from pissa_serve.actors.formats.source import ModelSource
+from pissa_serve.actors.formats.tensor_reader import TensorReader
+from pissa_serve.actors.models.megatron.stage import Stage
 from pissa_serve.actors.pissa.decompose import Decomposer
 from pissa_serve.actors.pissa.tasks import Task, plan_tasks
 from pissa_serve.clients.schemas.init import InitRequest

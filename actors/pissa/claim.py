@@ -16,8 +16,8 @@ from typing import Literal, Self
 
 import psutil
 
-from pissa_serve.actors.artifacts.documents import read_document
-from pissa_serve.actors.artifacts.store import ObjectStore
+from pissa_serve.actors.formats.documents import read_document
+from pissa_serve.actors.storage.store import ObjectStore
 from pissa_serve.clients.errors import ArtifactError, ConflictError, NotFoundError, PissaError
 from pissa_serve.clients.schemas.base import Answer
 

@@ -8,17 +8,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from pissa_serve.actors.artifacts.checkpoint import Factors, write_shard
-from pissa_serve.actors.artifacts.checkpoint_index import Kind, factor_specs
-from pissa_serve.actors.artifacts.store import ObjectStore
-from pissa_serve.actors.artifacts.tensor_reader import TensorReader, cast_checked, is_finite, not_finite
+from pissa_serve.actors.distributed.rank_reports import report_progress
+from pissa_serve.actors.distributed.shares import join_shares
+from pissa_serve.actors.formats.checkpoint import Factors, write_shard
+from pissa_serve.actors.formats.checkpoint_index import Kind, factor_specs
+from pissa_serve.actors.formats.projection import Projection
+from pissa_serve.actors.formats.tensor_reader import TensorReader, cast_checked, is_finite, not_finite
 from pissa_serve.actors.models.layouts import share
-from pissa_serve.actors.models.projection import Projection
 from pissa_serve.actors.pissa.plan import STEP_ZERO_KINDS
 from pissa_serve.actors.pissa.tasks import Batch, Task
 from pissa_serve.actors.pissa.workspace import Receipt
-from pissa_serve.actors.rank_reports import report_progress
-from pissa_serve.actors.shares import join_shares
+from pissa_serve.actors.storage.store import ObjectStore
 from pissa_serve.actors.svd import Triplets, pissa_factors, top_triplets
 from pissa_serve.clients.schemas.init import InitRequest
 from pissa_serve.clients.schemas.manifest import FileRecord, MatrixRecord

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
-from pissa_serve.actors.artifacts.byte_reader import ByteReader
-from pissa_serve.actors.artifacts.documents import read_document
-from pissa_serve.actors.artifacts.fingerprint import fingerprint, tensor_digests
-from pissa_serve.actors.artifacts.source import CONFIG
-from pissa_serve.actors.artifacts.store import ObjectStore, record_of
+from pissa_serve.actors.formats.byte_reader import ByteReader
+from pissa_serve.actors.formats.documents import read_document
+from pissa_serve.actors.formats.fingerprint import fingerprint, tensor_digests
+from pissa_serve.actors.formats.source import CONFIG
 from pissa_serve.actors.pissa.claim import check_unclaimed
 from pissa_serve.actors.pissa.plan import RESIDUAL, InitPlan
 from pissa_serve.actors.pissa.workspace import Workspace
+from pissa_serve.actors.storage.store import ObjectStore, record_of
 from pissa_serve.clients.errors import ArtifactError, ConflictError, NotFoundError
 from pissa_serve.clients.schemas.manifest import MANIFEST_NAME, Manifest
 

@@ -6,15 +6,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from pissa_serve.actors.adapters.product import WholeFactors, adapt_with
+from pissa_serve.actors.formats.projection import Projection
+from pissa_serve.actors.models.adapting import WholeFactors, adapt_with
 from pissa_serve.actors.models.architecture import Architecture
 from pissa_serve.actors.models.batch import Run, pack
-from pissa_serve.actors.models.gpt.stage import Stage
-from pissa_serve.actors.models.gpt.weights import Weights
 from pissa_serve.actors.models.logprobs import softmax_and_logprobs_
+from pissa_serve.actors.models.megatron.process_groups import Groups
+from pissa_serve.actors.models.megatron.stage import Stage
+from pissa_serve.actors.models.megatron.weights import Weights
 from pissa_serve.actors.models.pipeline import run_forward
-from pissa_serve.actors.models.process_groups import Groups
-from pissa_serve.actors.models.projection import Projection
 
 
 def megatron_logprobs(

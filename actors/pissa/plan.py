@@ -3,19 +3,19 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from pissa_serve.actors.artifacts.byte_reader import READ_AHEAD_BYTES
-from pissa_serve.actors.artifacts.checkpoint_index import CHECKPOINT_NAME, Kind, shard_specs
-from pissa_serve.actors.artifacts.model_layout import ModelLayout, model_layout
-from pissa_serve.actors.artifacts.peft_layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PeftLayout, peft_layout
-from pissa_serve.actors.artifacts.s3_store import UPLOAD_BUFFER_BYTES
-from pissa_serve.actors.artifacts.source import ModelSource, resolve_source
-from pissa_serve.actors.artifacts.store import CHUNK_BYTES, ObjectStore, open_store
-from pissa_serve.actors.artifacts.tensor_files import ITEM_BYTES, file_size
+from pissa_serve.actors.formats.byte_reader import READ_AHEAD_BYTES
+from pissa_serve.actors.formats.checkpoint_index import CHECKPOINT_NAME, Kind, shard_specs
+from pissa_serve.actors.formats.model_layout import ModelLayout, model_layout
+from pissa_serve.actors.formats.peft_layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PeftLayout, peft_layout
+from pissa_serve.actors.formats.projection import HEAD, Projection, select_projections
+from pissa_serve.actors.formats.source import ModelSource, resolve_source
+from pissa_serve.actors.formats.tensor_files import ITEM_BYTES, file_size
 from pissa_serve.actors.models.architecture import Architecture
 from pissa_serve.actors.models.families import read_architecture
 from pissa_serve.actors.models.layouts import resolve_layout
-from pissa_serve.actors.models.projection import HEAD, Projection, select_projections
 from pissa_serve.actors.pissa.tasks import Task, plan_tasks
+from pissa_serve.actors.storage.s3_store import UPLOAD_BUFFER_BYTES
+from pissa_serve.actors.storage.store import CHUNK_BYTES, ObjectStore, open_store
 from pissa_serve.clients.errors import InvalidRequestError
 from pissa_serve.clients.schemas.base import DType
 from pissa_serve.clients.schemas.init import InitEstimate, InitRequest, MatrixGroup
@@ -106,7 +106,7 @@ def plan_job(request: InitRequest, available_ranks: int) -> InitPlan:
     source = resolve_source(request.model, request.revision)
     architecture = read_architecture(source.config, source.shapes)
     if architecture is None:
-        from pissa_serve.actors.models.discovery import discover_projections
+        from pissa_serve.actors.models.transformers.discovery import discover_projections
 
         every = discover_projections(source.config, source.shapes)
     else:

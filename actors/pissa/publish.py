@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from datetime import UTC, datetime
 
-from pissa_serve.actors.artifacts.checkpoint_index import CHECKPOINT_NAME, CheckpointIndex, Shard
-from pissa_serve.actors.artifacts.documents import encode_object
-from pissa_serve.actors.artifacts.fingerprint import fingerprint
-from pissa_serve.actors.artifacts.peft_layout import ADAPTER_CONFIG
+from pissa_serve.actors.formats.checkpoint_index import CHECKPOINT_NAME, CheckpointIndex, Shard
+from pissa_serve.actors.formats.documents import encode_object
+from pissa_serve.actors.formats.fingerprint import fingerprint
+from pissa_serve.actors.formats.peft_layout import ADAPTER_CONFIG
 from pissa_serve.actors.pissa.plan import ADAPTER, CHECKPOINT, README, RESIDUAL, STEP_ZERO_KINDS, InitPlan
 from pissa_serve.actors.pissa.readmes import adapter_readme, residual_readme
 from pissa_serve.actors.pissa.workspace import Receipt, Workspace

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from pissa_serve.actors.artifacts.checkpoint_index import shard_name
-from pissa_serve.actors.artifacts.source import ModelSource
-from pissa_serve.actors.artifacts.tensor_files import ITEM_BYTES
+from pissa_serve.actors.formats.checkpoint_index import shard_name
+from pissa_serve.actors.formats.projection import Projection
+from pissa_serve.actors.formats.source import ModelSource
+from pissa_serve.actors.formats.tensor_files import ITEM_BYTES
 from pissa_serve.actors.models.architecture import Architecture
 from pissa_serve.actors.models.layouts import Place
-from pissa_serve.actors.models.projection import Projection
 from pissa_serve.actors.svd import working_bytes
 from pissa_serve.clients.schemas.layout import Layout
 from pissa_serve.clients.schemas.lora import LoraSettings

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pissa_serve.actors.models.discovery import experts_are_transposed
-from pissa_serve.actors.models.projection import Projection
-from pissa_serve.actors.models.transformers_model import causal_class
+from pissa_serve.actors.formats.projection import Projection
+from pissa_serve.actors.models.transformers.classes import causal_class
+from pissa_serve.actors.models.transformers.discovery import experts_are_transposed
 from pissa_serve.clients.errors import VerificationError
 
 

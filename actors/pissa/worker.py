@@ -6,22 +6,22 @@ from typing import TYPE_CHECKING
 import torch
 import torch.distributed as dist
 
-from pissa_serve.actors.artifacts.checkpoint import ShardReader
-from pissa_serve.actors.artifacts.model_writer import write_model_file
-from pissa_serve.actors.artifacts.peft_format import AdapterReader, write_adapter_weights
-from pissa_serve.actors.artifacts.tensor_files import read_header
-from pissa_serve.actors.artifacts.tensor_reader import TensorReader
+from pissa_serve.actors.distributed.rank_reports import report_progress
+from pissa_serve.actors.formats.checkpoint import ShardReader
+from pissa_serve.actors.formats.model_writer import write_model_file
+from pissa_serve.actors.formats.peft_format import AdapterReader, write_adapter_weights
+from pissa_serve.actors.formats.tensor_files import read_header
+from pissa_serve.actors.formats.tensor_reader import TensorReader
 from pissa_serve.actors.pissa.decompose import Decomposer
 from pissa_serve.actors.pissa.plan import ADAPTER, ADAPTER_KEY, CHECKPOINT, RESIDUAL, InitPlan
 from pissa_serve.actors.pissa.verify import Probe, verify
 from pissa_serve.actors.pissa.workspace import Receipt, Workspace
-from pissa_serve.actors.rank_reports import report_progress
 from pissa_serve.clients.errors import StorageError
 from pissa_serve.clients.schemas.base import DType
 from pissa_serve.clients.schemas.manifest import Verification
 
 if TYPE_CHECKING:
-    from pissa_serve.actors.models.process_groups import Groups
+    from pissa_serve.actors.models.megatron.process_groups import Groups
 
 
 class InitWorker:
@@ -40,7 +40,7 @@ class InitWorker:
         self._groups: Groups | None = None
         # Importing Megatron takes seconds. Ranks that share no matrix and verify nothing have no use for its groups.
         if plan.architecture is not None and (plan.settings.verify or max(plan.layout.tp, plan.layout.etp) > 1):
-            from pissa_serve.actors.models.process_groups import join
+            from pissa_serve.actors.models.megatron.process_groups import join
 
             self._groups = join(plan.layout)
 

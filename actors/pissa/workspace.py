@@ -6,10 +6,10 @@ from contextlib import suppress
 from importlib.metadata import version
 from typing import Literal
 
-from pissa_serve.actors.artifacts.documents import read_document
-from pissa_serve.actors.artifacts.store import ObjectStore
+from pissa_serve.actors.formats.documents import read_document
 from pissa_serve.actors.pissa.claim import WORK
 from pissa_serve.actors.pissa.plan import InitPlan
+from pissa_serve.actors.storage.store import ObjectStore
 from pissa_serve.clients.errors import ArtifactError, ConflictError, NotFoundError
 from pissa_serve.clients.schemas.base import Answer
 from pissa_serve.clients.schemas.manifest import MANIFEST_NAME, FileRecord, MatrixRecord

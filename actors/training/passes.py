@@ -9,16 +9,16 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pissa_serve.actors.adapters.optimizer import commit_gradient
-from pissa_serve.actors.adapters.product import adapt_with
-from pissa_serve.actors.adapters.tenant import Tenant
-from pissa_serve.actors.artifacts.tensor_reader import is_finite
+from pissa_serve.actors.adapters.state import Tenant
+from pissa_serve.actors.formats.tensor_reader import is_finite
+from pissa_serve.actors.models.adapting import adapt_with
 from pissa_serve.actors.models.batch import pack
-from pissa_serve.actors.models.gpt.stage import Stage
+from pissa_serve.actors.models.head import score_rows
+from pissa_serve.actors.models.megatron.stage import Stage
+from pissa_serve.actors.models.packing import plan_micro_batches
 from pissa_serve.actors.models.pipeline import run_forward, run_forward_backward
-from pissa_serve.actors.training.head import score_rows
 from pissa_serve.actors.training.losses import Objective
 from pissa_serve.actors.training.orders import Work
-from pissa_serve.actors.training.packing import plan_micro_batches
 from pissa_serve.clients.errors import InvalidRequestError, PissaError
 from pissa_serve.clients.schemas.training import PassResult
 

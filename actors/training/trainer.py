@@ -8,30 +8,30 @@ from typing import TypeVar
 import torch
 
 from pissa_serve.actors.adapters import origins
-from pissa_serve.actors.adapters.agreement import from_all_ranks
 from pissa_serve.actors.adapters.flat_layout import FlatLayout
 from pissa_serve.actors.adapters.optimizer import adam_step
+from pissa_serve.actors.adapters.peft_import import read_peft_adapter
 from pissa_serve.actors.adapters.saving import Save, begin_save
 from pissa_serve.actors.adapters.spec import FromCheckpoint, FromPeft, Origin, TenantSpec
+from pissa_serve.actors.adapters.state import Tenant
 from pissa_serve.actors.adapters.store import AdapterStore
-from pissa_serve.actors.adapters.tenant import Tenant
-from pissa_serve.actors.artifacts.checkpoint import CheckpointReader
-from pissa_serve.actors.artifacts.checkpoint_index import CheckpointIndex, read_index
-from pissa_serve.actors.artifacts.fingerprint import fingerprint, tensor_digests
-from pissa_serve.actors.artifacts.peft_import import read_peft_adapter
-from pissa_serve.actors.artifacts.source import ModelSource
-from pissa_serve.actors.artifacts.store import open_store
-from pissa_serve.actors.artifacts.tensor_reader import TensorReader
-from pissa_serve.actors.memory import keep_freed_memory
+from pissa_serve.actors.distributed.agreement import from_all_ranks
+from pissa_serve.actors.distributed.memory import keep_freed_memory
+from pissa_serve.actors.formats.checkpoint import CheckpointReader
+from pissa_serve.actors.formats.checkpoint_index import CheckpointIndex, read_index
+from pissa_serve.actors.formats.fingerprint import fingerprint, tensor_digests
+from pissa_serve.actors.formats.projection import HEAD, select_projections
+from pissa_serve.actors.formats.source import ModelSource
+from pissa_serve.actors.formats.tensor_reader import TensorReader
 from pissa_serve.actors.models.architecture import Architecture
-from pissa_serve.actors.models.gpt.stage import Stage
-from pissa_serve.actors.models.process_groups import join
-from pissa_serve.actors.models.projection import HEAD, select_projections
+from pissa_serve.actors.models.megatron.process_groups import join
+from pissa_serve.actors.models.megatron.stage import Stage
 from pissa_serve.actors.pissa.cache import PissaCache
+from pissa_serve.actors.sampling.sampler import Sampler
+from pissa_serve.actors.sampling.stopping import StopRules
+from pissa_serve.actors.storage.store import open_store
 from pissa_serve.actors.training.orders import SampleWork, StoreStatus, TrainerSettings, Work, check_data
 from pissa_serve.actors.training.passes import run_pass
-from pissa_serve.actors.training.sampler import Sampler
-from pissa_serve.actors.training.stopping import StopRules
 from pissa_serve.clients.errors import ArtifactError, InvalidRequestError, PissaError
 from pissa_serve.clients.schemas.lora import LoraSettings
 from pissa_serve.clients.schemas.manifest import SourceRecord

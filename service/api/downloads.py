@@ -5,7 +5,7 @@ import re
 from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 
-from pissa_serve.actors.artifacts.store import CHUNK_BYTES, ObjectStore
+from pissa_serve.actors.storage.store import CHUNK_BYTES, ObjectStore
 
 
 def byte_range(header: str, size: int) -> range | None:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-from pissa_serve.actors.artifacts.store import open_store
-from pissa_serve.actors.machine import check_local_fit
+from pissa_serve.actors.launch.machine import check_local_fit
+from pissa_serve.actors.storage.store import open_store
 from pissa_serve.clients.errors import PissaError, StorageError
 from pissa_serve.clients.schemas.pools import PoolRequest
 from pissa_serve.service.doctor.finding import Finding

@@ -10,7 +10,7 @@ from typing import Any
 
 from packaging.requirements import Requirement
 
-from pissa_serve.actors.machine import local_gpus, usable_cores
+from pissa_serve.actors.launch.machine import local_gpus, usable_cores
 from pissa_serve.service.doctor.finding import Finding
 
 SHOWN = ("torch", "megatron-core", "ray", "transformers")

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from pissa_serve.actors.artifacts.source import CONFIG, resolve_source
+from pissa_serve.actors.formats.source import CONFIG, resolve_source
 from pissa_serve.clients.errors import InvalidRequestError, ModelError
 from pissa_serve.service.finetune.chats import Chat, Message
 

@@ -64,7 +64,7 @@ def _find_pool(client: Client, model: str) -> tuple[PoolRequest, int]:
 
 def _plan_pool(model: str, options: dict[str, Any], max_tokens: int | None) -> tuple[PoolRequest, int]:
     require_server_extra("Without --server, pissa train")
-    from pissa_serve.actors.machine import check_local_fit
+    from pissa_serve.actors.launch.machine import check_local_fit
     from pissa_serve.service.embedded_ray import external_address
     from pissa_serve.service.pools.plan import plan_pool
 

@@ -10,10 +10,10 @@ from pathlib import Path
 from sqlalchemy import delete, select, update
 from sqlalchemy.orm import Session
 
-from pissa_serve.actors.artifacts.store import ObjectStore, open_store
 from pissa_serve.actors.pissa.claim import WORK, check_unclaimed
 from pissa_serve.actors.pissa.destination import read_manifest
 from pissa_serve.actors.pissa.workspace import Workspace
+from pissa_serve.actors.storage.store import ObjectStore, open_store
 from pissa_serve.clients.errors import ArtifactError, ConflictError, PissaError
 from pissa_serve.clients.schemas.jobs import UNFINISHED
 from pissa_serve.clients.schemas.manifest import MANIFEST_NAME

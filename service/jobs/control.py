@@ -1,6 +1,6 @@
 """What a principal can do with init jobs."""
 
-from pissa_serve.actors.artifacts.store import ObjectStore, open_store
+from pissa_serve.actors.storage.store import ObjectStore, open_store
 from pissa_serve.clients.errors import ConflictError, NotFoundError
 from pissa_serve.clients.schemas.init import InitEstimate, InitRequest
 from pissa_serve.clients.schemas.jobs import UNFINISHED, JobInfo, JobPage, JobStatus

@@ -8,8 +8,8 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 
+from pissa_serve.actors.launch.init_job import run_job
 from pissa_serve.actors.pissa.claim import STALE_SECONDS, check_unclaimed
-from pissa_serve.actors.pissa.job import run_job
 from pissa_serve.actors.pissa.plan import InitPlan
 from pissa_serve.clients.errors import ConflictError, PissaError
 from pissa_serve.clients.schemas.init import Progress

@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from pissa_serve.actors.models.packing import fill
 from pissa_serve.actors.training.orders import Work
-from pissa_serve.actors.training.packing import fill
 from pissa_serve.clients.errors import InvalidRequestError, PissaError, RankMemoryError
 from pissa_serve.clients.schemas.training import PassResult
 from pissa_serve.service.pools import meters

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from pissa_serve.actors.artifacts.source import ModelSource, resolve_source
+from pissa_serve.actors.formats.projection import HEAD
+from pissa_serve.actors.formats.source import ModelSource, resolve_source
 from pissa_serve.actors.models.architecture import Architecture
 from pissa_serve.actors.models.families import FAMILIES, read_architecture
 from pissa_serve.actors.models.layouts import resolve_layout
-from pissa_serve.actors.models.projection import HEAD
 from pissa_serve.actors.training.orders import TrainerSettings
 from pissa_serve.clients.errors import ModelError
 from pissa_serve.clients.schemas.layout import Layout

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pissa_serve.actors.artifacts.store import open_store
-from pissa_serve.actors.rank_group import RankGroup
+from pissa_serve.actors.launch.rank_group import RankGroup
+from pissa_serve.actors.storage.store import open_store
 from pissa_serve.clients.errors import PissaError
 from pissa_serve.clients.schemas.manifest import SourceRecord
 from pissa_serve.clients.schemas.pools import RankInfo

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
+from pissa_serve.actors.adapters.peft_import import read_peft_adapter
 from pissa_serve.actors.adapters.spec import FromCheckpoint, FromPeft, Origin, TenantSpec
-from pissa_serve.actors.artifacts.checkpoint_index import read_index
-from pissa_serve.actors.artifacts.peft_import import read_peft_adapter
-from pissa_serve.actors.artifacts.store import open_store
-from pissa_serve.actors.models.projection import select_projections
+from pissa_serve.actors.formats.checkpoint_index import read_index
+from pissa_serve.actors.formats.projection import select_projections
+from pissa_serve.actors.storage.store import open_store
 from pissa_serve.clients.errors import ArtifactError, PissaError
 from pissa_serve.clients.schemas.lora import LoraSettings
 from pissa_serve.service.pools.lanes import Lane, Ticket

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from pissa_serve.actors.adapters.spec import FromCheckpoint, TenantSpec
-from pissa_serve.actors.artifacts.checkpoint_index import read_index
-from pissa_serve.actors.artifacts.store import open_store
+from pissa_serve.actors.formats.checkpoint_index import read_index
+from pissa_serve.actors.storage.store import open_store
 from pissa_serve.actors.training.orders import SampleWork
 from pissa_serve.clients.errors import PissaError
 from pissa_serve.clients.schemas.sampling import SampleResult

@@ -9,8 +9,8 @@ from typing import Any
 
 import ray
 
-from pissa_serve.actors.artifacts.checkpoint_index import CHECKPOINT_NAME, CheckpointIndex
-from pissa_serve.actors.artifacts.store import open_store, record_of
+from pissa_serve.actors.formats.checkpoint_index import CHECKPOINT_NAME, CheckpointIndex
+from pissa_serve.actors.storage.store import open_store, record_of
 from pissa_serve.clients.errors import PissaError, RankError
 from pissa_serve.clients.schemas.checkpoints import EXPORTS, SaveRequest
 from pissa_serve.clients.schemas.manifest import FileRecord
@@ -29,7 +29,7 @@ Files = dict[str, FileRecord]
 
 def export(plan: PoolPlan, weights: str, output: str, request: SaveRequest) -> Files | PissaError:
     """A Ray task, since it needs torch and a merged model takes long."""
-    from pissa_serve.actors.artifacts.export import export_merged, export_peft
+    from pissa_serve.actors.adapters.export import export_merged, export_peft
 
     try:
         if request.format == "merged":

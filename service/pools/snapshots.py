@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from pissa_serve.actors.artifacts.checkpoint_index import CheckpointIndex
+from pissa_serve.actors.formats.checkpoint_index import CheckpointIndex
 from pissa_serve.clients.errors import PissaError
 from pissa_serve.clients.schemas.pools import PoolRequest
 from pissa_serve.service.logs import about, logger

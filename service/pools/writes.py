@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from pissa_serve.actors.artifacts.checkpoint_index import CheckpointIndex
-from pissa_serve.actors.artifacts.store import open_store
+from pissa_serve.actors.formats.checkpoint_index import CheckpointIndex
+from pissa_serve.actors.storage.store import open_store
 from pissa_serve.clients.errors import PissaError
 from pissa_serve.service.pools.lanes import Ticket
 from pissa_serve.service.pools.ranks import Ranks

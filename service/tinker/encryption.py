@@ -6,7 +6,7 @@ from typing import Any
 
 import pyrage
 
-from pissa_serve.actors.artifacts.store import CHUNK_BYTES, ObjectStore
+from pissa_serve.actors.storage.store import CHUNK_BYTES, ObjectStore
 from pissa_serve.clients.errors import InvalidRequestError
 
 SUFFIX = ".age"

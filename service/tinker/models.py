@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from pissa_serve.actors.models.projection import HEAD
+from pissa_serve.actors.formats.projection import HEAD
 from pissa_serve.clients.errors import InvalidRequestError
 from pissa_serve.clients.schemas.adapters import Init
 from pissa_serve.clients.schemas.lora import LoraSettings

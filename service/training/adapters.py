@@ -5,7 +5,7 @@ from collections.abc import Callable
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from pissa_serve.actors.models.projection import HEAD
+from pissa_serve.actors.formats.projection import HEAD
 from pissa_serve.actors.training.orders import check_data
 from pissa_serve.clients.errors import ConflictError, NotFoundError
 from pissa_serve.clients.schemas.adapters import AdapterInfo, AdapterRequest, History, LoadRequest

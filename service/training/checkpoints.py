@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from sqlalchemy.orm import Session
 
-from pissa_serve.actors.artifacts.store import ObjectStore, open_store
+from pissa_serve.actors.storage.store import ObjectStore, open_store
 from pissa_serve.clients.errors import NotFoundError, StorageError
 from pissa_serve.clients.schemas.base import Page
 from pissa_serve.clients.schemas.checkpoints import CheckpointInfo, Format

@@ -1,6 +1,6 @@
 """Lists, starts and stops pools."""
 
-from pissa_serve.actors.rank_group import check_cluster_fit
+from pissa_serve.actors.launch.rank_group import check_cluster_fit
 from pissa_serve.clients.errors import UnavailableError
 from pissa_serve.clients.schemas.pools import PoolInfo, PoolRequest
 from pissa_serve.service.access import Access

@@ -6,9 +6,9 @@ from datetime import timedelta
 import pytest
 from sqlalchemy import func, select, update
 
-from pissa_serve.actors.artifacts.store import open_store, record_of
 from pissa_serve.actors.pissa.claim import Claim
 from pissa_serve.actors.pissa.workspace import JOB_KEY, Receipt, UnfinishedJob, Workspace
+from pissa_serve.actors.storage.store import open_store, record_of
 from pissa_serve.clients.errors import ConflictError, NotFoundError, QuotaError
 from pissa_serve.service.jobs.cleaner import Cleaner
 from pissa_serve.service.jobs.turns import start_next

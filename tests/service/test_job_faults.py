@@ -10,8 +10,8 @@ import pytest
 from safetensors.torch import load_file
 from sqlalchemy import select, update
 
-from pissa_serve.actors.artifacts.store import open_store
-from pissa_serve.actors.machine import local_ranks
+from pissa_serve.actors.launch.machine import local_ranks
+from pissa_serve.actors.storage.store import open_store
 from pissa_serve.clients import Client
 from pissa_serve.clients.errors import (
     ConflictError,

@@ -10,11 +10,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from pissa_serve.actors.artifacts.checkpoint import CheckpointReader
-from pissa_serve.actors.artifacts.checkpoint_index import read_index
-from pissa_serve.actors.artifacts.store import open_store
-from pissa_serve.actors.models.projection import select_projections
+from pissa_serve.actors.formats.checkpoint import CheckpointReader
+from pissa_serve.actors.formats.checkpoint_index import read_index
+from pissa_serve.actors.formats.projection import select_projections
 from pissa_serve.actors.pissa.destination import existing_artifact
+from pissa_serve.actors.storage.store import open_store
 from pissa_serve.clients import Client
 from pissa_serve.clients.errors import AuthenticationError
 from tests.actors.pissa.jobs import assert_reproduces, load_adapted, plan_for

@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoConfig
 
+from pissa_serve.actors.formats.projection import select_projections
 from pissa_serve.actors.models.families import FAMILIES, read_architecture
 from pissa_serve.actors.models.geometry import local_sites
 from pissa_serve.actors.models.layouts import Place, resolve_layout
-from pissa_serve.actors.models.projection import select_projections
 from pissa_serve.clients.errors import InvalidRequestError, LayoutError, ModelError
 from pissa_serve.clients.schemas.layout import LayoutOptions
 from pissa_serve.clients.schemas.lora import LoraSettings

@@ -25,7 +25,7 @@ def random_factors(architecture):
 
 
 def score(folder, layout, grouped):
-    from pissa_serve.actors.models.process_groups import join
+    from pissa_serve.actors.models.megatron.process_groups import join
     from pissa_serve.actors.pissa.megatron_probe import megatron_logprobs
 
     checkpoint, groups = Checkpoint(folder), join(layout)

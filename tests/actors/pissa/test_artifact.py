@@ -11,10 +11,10 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from pissa_serve.actors.artifacts import model_layout
-from pissa_serve.actors.artifacts.checkpoint import CheckpointReader
-from pissa_serve.actors.artifacts.checkpoint_index import read_index
-from pissa_serve.actors.artifacts.store import open_store
+from pissa_serve.actors.formats import model_layout
+from pissa_serve.actors.formats.checkpoint import CheckpointReader
+from pissa_serve.actors.formats.checkpoint_index import read_index
+from pissa_serve.actors.storage.store import open_store
 from pissa_serve.clients.errors import InvalidRequestError, ModelError
 from pissa_serve.clients.schemas.manifest import Manifest
 from tests.actors.pissa.jobs import (

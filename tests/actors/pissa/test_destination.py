@@ -8,12 +8,12 @@ import time
 import pytest
 from safetensors.torch import load_file, save_file
 
-from pissa_serve.actors.artifacts import model_layout
-from pissa_serve.actors.artifacts.store import open_store
+from pissa_serve.actors.formats import model_layout
 from pissa_serve.actors.pissa import claim
 from pissa_serve.actors.pissa.claim import Claim
 from pissa_serve.actors.pissa.destination import existing_artifact
 from pissa_serve.actors.pissa.distributed import run_distributed
+from pissa_serve.actors.storage.store import open_store
 from pissa_serve.clients.errors import ArtifactError, ConflictError, StorageError, VerificationError
 from tests.actors.pissa.jobs import assert_reproduces, files_in, init, plan_for, run_plan
 from tests.ranks import run_ranks

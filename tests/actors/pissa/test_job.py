@@ -4,7 +4,7 @@ import psutil
 import pytest
 from ray._private.state import actors
 
-from pissa_serve.actors.pissa.job import run_job
+from pissa_serve.actors.launch.init_job import run_job
 from pissa_serve.clients.errors import JobCancelledError, RankError
 from tests.actors.pissa.jobs import assert_reproduces, files_in, plan_for
 from tests.ray_cluster import eventually, live_placement_groups

@@ -61,7 +61,7 @@ from pissa_serve.clients.schemas.init import InitRequest
 plan = plan_job(InitRequest(model=sys.argv[1], output=sys.argv[2], rank=2), 4)
 assert existing_artifact(plan) is None and plan.estimate().layout.ranks == 4
 assert not {"torch", "ray", "boto3", "transformers"} & sys.modules.keys()
-import pissa_serve.actors.pissa.job
+import pissa_serve.actors.launch.init_job
 assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script, tiny_model("qwen3_moe"), tmp_path / "output"], check=True)

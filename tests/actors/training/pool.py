@@ -10,7 +10,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 from pissa_serve.actors.adapters.spec import TenantSpec
-from pissa_serve.actors.artifacts.source import resolve_source
+from pissa_serve.actors.formats.source import resolve_source
 from pissa_serve.actors.models.families import read_architecture
 from pissa_serve.actors.models.layouts import resolve_layout
 from pissa_serve.actors.training.orders import TrainerSettings, Work

@@ -8,13 +8,13 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
 
+from pissa_serve.actors.adapters.export import export_merged, export_peft
+from pissa_serve.actors.adapters.peft_import import read_peft_adapter
 from pissa_serve.actors.adapters.spec import FromCheckpoint, FromPeft, TenantSpec
-from pissa_serve.actors.artifacts.checkpoint_index import read_index
-from pissa_serve.actors.artifacts.export import export_merged, export_peft
-from pissa_serve.actors.artifacts.peft_import import read_peft_adapter
-from pissa_serve.actors.artifacts.store import open_store
+from pissa_serve.actors.formats.checkpoint_index import read_index
 from pissa_serve.actors.pissa.distributed import run_distributed
 from pissa_serve.actors.pissa.plan import plan_job
+from pissa_serve.actors.storage.store import open_store
 from pissa_serve.clients.errors import ArtifactError
 from pissa_serve.clients.schemas.init import InitRequest
 from tests.actors.training.oracle import joined

@@ -6,8 +6,8 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pissa_serve.clients.schemas.training import AdamSettings, Datum
+from tests.actors.sampling.test_sampling import sample
 from tests.actors.training.pool import run_pool, spec
-from tests.actors.training.test_sampling import sample
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 ADAM = AdamSettings(learning_rate=1e-4)

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
+from pissa_serve.actors.models.packing import plan_micro_batches
 from pissa_serve.actors.training.orders import Work
-from pissa_serve.actors.training.packing import plan_micro_batches
 from pissa_serve.clients.errors import InvalidRequestError
 from pissa_serve.clients.schemas.training import Datum, Loss
 from tests.actors.training.oracle import ModelOracle
@@ -40,7 +40,7 @@ def every_loss_in_one_pass(pool):
     for index in range(len(LOSSES)):
         pool.create(str(index), spec("pissa"))
     # Several chunks of logits, whose edges fall inside sequences.
-    with mock.patch("pissa_serve.actors.training.head.CHUNK_LOGITS", 1):
+    with mock.patch("pissa_serve.actors.models.head.CHUNK_LOGITS", 1):
         results = pool.run([Work(str(index), rollouts(), loss) for index, loss in enumerate(LOSSES)], True)
     return results, [pool.state(str(index)) for index in range(len(LOSSES))]
 

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import get_scheduler
 
-from pissa_serve.actors.artifacts.store import open_store
+from pissa_serve.actors.storage.store import open_store
 from pissa_serve.clients.errors import InvalidRequestError, ModelError
 from pissa_serve.service.finetune.chats import Chat, Message
 from pissa_serve.service.finetune.corpus import Corpus, read_corpus

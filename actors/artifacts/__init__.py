@@ -1,1 +1,0 @@
-"""Object storage and the formats kept in it."""

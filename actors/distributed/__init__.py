@@ -1,0 +1,1 @@
+"""Process groups, agreement between ranks, devices and their memory."""

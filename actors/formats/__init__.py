@@ -1,0 +1,1 @@
+"""The stored formats: model files, PEFT adapters and checkpoints."""

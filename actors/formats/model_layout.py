@@ -1,0 +1,89 @@
+"""The files of a model that is a source plus low-rank updates: a residual, or a merged export. No torch."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pissa_serve.actors.formats.documents import encode_object
+from pissa_serve.actors.formats.projection import HEAD, Projection
+from pissa_serve.actors.formats.source import CONFIG, WEIGHTS, WEIGHTS_INDEX, ModelSource
+from pissa_serve.actors.formats.tensor_files import FLOAT_CODES, ITEM_BYTES, TensorSpec
+from pissa_serve.clients.errors import ModelError
+from pissa_serve.clients.schemas.base import DType
+
+# Enough files for several ranks to share and for a rerun to reuse. They depend on the model, never on the layout.
+FILES_WANTED = 16
+MIN_FILE_BYTES = 64 * 2**20
+MAX_FILE_BYTES = 2 * 2**30
+_HEAD_WEIGHT = f"{HEAD}.weight"
+
+
+@dataclass(frozen=True)
+class ModelLayout:
+    files: dict[str, dict[str, TensorSpec]]
+    updates: dict[str, list[Projection]]
+    """The projections that change, by the tensor written. Its source is their `stored.tensor`."""
+    config: dict[str, Any]
+
+    def documents(self) -> dict[str, bytes]:
+        """The files that make the folder loadable, to be written after the weights and in this order."""
+        index = {
+            "metadata": {"total_size": sum(spec.nbytes for specs in self.files.values() for spec in specs.values())},
+            "weight_map": {name: file for file, specs in self.files.items() for name in specs},
+        }
+        sharded = {} if WEIGHTS in self.files else {WEIGHTS_INDEX: encode_object(index)}
+        return sharded | {CONFIG: encode_object(self.config)}
+
+
+def model_layout(source: ModelSource, updated: Sequence[Projection], dtype: DType | None = None) -> ModelLayout:
+    """Exactly the source's tensors, except that an updated head is untied from the embedding.
+
+    Tensors keep their own dtypes unless `dtype` differs from the source's.
+    """
+    updates = defaultdict(list)
+    for projection in updated:
+        if (code := source.tensors[projection.stored.tensor].dtype) not in FLOAT_CODES.values():
+            raise ModelError(
+                f"{projection.stored.tensor} is stored as {code}. Only unquantized float32, bfloat16 and float16 "
+                "weights can be adapted."
+            )
+        updates[_HEAD_WEIGHT if projection.name == HEAD else projection.stored.tensor].append(projection)
+    dtype = dtype or source.dtype
+    casts = {} if dtype == source.dtype else dict.fromkeys(FLOAT_CODES.values(), FLOAT_CODES[dtype])
+    origins = source.tensors | {name: source.tensors[group[0].stored.tensor] for name, group in updates.items()}
+    specs = {name: TensorSpec(casts.get(e.dtype, e.dtype), e.shape) for name, e in sorted(origins.items())}
+    config = _with_dtype(copy.deepcopy(source.config), dtype)
+    config.pop("transformers_weights", None)  # it would point at a file of the source
+    if _HEAD_WEIGHT in updates:
+        config["tie_word_embeddings"] = False
+    return ModelLayout(_split_into_files(specs), dict(updates), config)
+
+
+def _with_dtype(config: dict[str, Any], dtype: DType) -> dict[str, Any]:
+    if "torch_dtype" not in config:
+        config["dtype"] = dtype
+    for part in (config, *(value for key, value in config.items() if key.endswith("_config"))):
+        if isinstance(part, dict):
+            part.update({key: dtype for key in ("dtype", "torch_dtype") if key in part})
+    return config
+
+
+def _split_into_files(specs: dict[str, TensorSpec]) -> dict[str, dict[str, TensorSpec]]:
+    total = sum(spec.nbytes for spec in specs.values())
+    limit = min(max(total // FILES_WANTED, MIN_FILE_BYTES), MAX_FILE_BYTES)
+    groups: list[list[str]] = [[]]
+    size = 0
+    for name, spec in specs.items():
+        if size and size + spec.nbytes > limit:
+            groups.append([])
+            size = 0
+        groups[-1].append(name)
+        size += spec.nbytes
+    files = {}
+    for number, names in enumerate(groups, 1):
+        names.sort(key=lambda name: -ITEM_BYTES[specs[name].dtype])  # so that every tensor is aligned
+        file = WEIGHTS if len(groups) == 1 else f"model-{number:05}-of-{len(groups):05}.safetensors"
+        files[file] = {name: specs[name] for name in names}
+    return files

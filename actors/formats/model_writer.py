@@ -1,0 +1,93 @@
+"""Stream `source + scale·B·A` into a model's files, a few rows at a time. A negative scale gives a residual."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from pissa_serve.actors.formats.model_layout import ModelLayout
+from pissa_serve.actors.formats.peft_format import FactorSource
+from pissa_serve.actors.formats.projection import Projection, Stored
+from pissa_serve.actors.formats.tensor_files import encode_file
+from pissa_serve.actors.formats.tensor_reader import (
+    TORCH_DTYPES,
+    TensorReader,
+    cast_checked,
+    is_finite,
+    not_finite,
+    tensor_bytes,
+)
+from pissa_serve.actors.storage.store import CHUNK_BYTES, Bytes, ObjectStore
+from pissa_serve.clients.schemas.manifest import FileRecord
+
+Update = tuple[Stored, Tensor, Tensor]
+"""Where, and the fp32 factors A and B."""
+
+
+def write_model_file(
+    store: ObjectStore,
+    layout: ModelLayout,
+    file: str,
+    weights: TensorReader,
+    factors: FactorSource,
+    scale: float,
+    on_bytes: Callable[[int], None] = lambda _: None,
+) -> tuple[FileRecord, dict[str, str]]:
+    """Write one of `layout.files`. Also gives the SHA-256 of each source tensor read, for the fingerprint."""
+    digests = {}
+
+    def content(name: str) -> Iterator[Bytes]:
+        projections = layout.updates.get(name, [])
+        origin = projections[0].stored.tensor if projections else name
+        spec, digest = layout.files[file][name], hashlib.sha256()
+        dtype = TORCH_DTYPES[spec.dtype]
+        for chunk, first_row, updates in _chunks(weights, origin, projections, factors):
+            digest.update(tensor_bytes(chunk))
+            if not spec.shape:  # masks and open bounds are kept as scalars, and may well be infinite
+                chunk = chunk.to(dtype)
+            elif not is_finite(chunk):
+                raise not_finite(origin)
+            if updates or chunk.dtype != dtype:
+                chunk = cast_checked(_updated(chunk.float(), first_row, updates, scale), dtype, name)
+            yield tensor_bytes(chunk)
+        digests[origin] = digest.hexdigest()
+        on_bytes(spec.nbytes)
+
+    return store.write(file, encode_file(layout.files[file], content)), digests
+
+
+def _chunks(
+    weights: TensorReader, name: str, projections: Sequence[Projection], factors: FactorSource
+) -> Iterator[tuple[Tensor, int, list[Update]]]:
+    """A tensor in storage order: each piece, its first row, and the updates to the matrix that it is part of."""
+    entry = weights.entries[name]
+    if not projections:
+        for piece in weights.chunks(name):
+            yield torch.frombuffer(piece, dtype=TORCH_DTYPES[entry.dtype]), 0, []
+        return
+    by_matrix = defaultdict(list)
+    for projection in projections:
+        by_matrix[projection.stored.index].append(projection)
+    *stack, rows, columns = entry.shape
+    step = max(1, CHUNK_BYTES // (4 * columns))
+    for index in range(stack[0]) if stack else [None]:
+        updates = [(p.stored, a.cpu().float(), b.cpu().float()) for p in by_matrix[index] for a, b in [factors(p)]]
+        for start in range(0, rows, step):
+            span = slice(start, start + step)
+            yield weights.read(name, (span,) if index is None else (index, span)), start, updates
+
+
+def _updated(chunk: Tensor, first_row: int, updates: Sequence[Update], scale: float) -> Tensor:
+    """Add the updates to these rows of a stored matrix, in place."""
+    for stored, a, b in updates:
+        if stored.transposed:
+            outputs = chunk[:, stored.first_output : stored.first_output + len(b)]
+            outputs.addmm_(a.T[first_row : first_row + len(chunk)], b.T, alpha=scale)
+            continue
+        start, stop = max(first_row, stored.first_output), min(first_row + len(chunk), stored.first_output + len(b))
+        if start < stop:
+            left = b[start - stored.first_output : stop - stored.first_output]
+            chunk[start - first_row : stop - first_row].addmm_(left, a, alpha=scale)
+    return chunk

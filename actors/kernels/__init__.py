@@ -1,0 +1,1 @@
+"""The innermost operations, the only code that differs between CPUs and GPUs."""

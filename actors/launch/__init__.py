@@ -1,0 +1,1 @@
+"""The Ray actors and their placement. No other folder of the actors imports Ray."""

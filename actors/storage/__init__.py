@@ -1,0 +1,1 @@
+"""Object stores: a folder, S3 and the Hub."""

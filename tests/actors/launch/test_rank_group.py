@@ -1,0 +1,122 @@
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from huggingface_hub import constants
+
+from pissa_serve.actors.launch import rank_group
+from pissa_serve.actors.launch.machine import cpu_quota, local_ranks, logical_cpus, usable_cores
+from pissa_serve.actors.launch.rank_group import RankGroup, available_ranks
+from pissa_serve.clients.errors import JobCancelledError, LayoutError, ModelError, RankError, StorageError
+from tests.ray_cluster import eventually, live_placement_groups
+
+WORKER = "tests.actors.launch.rank_workers:Worker"
+
+
+@pytest.fixture
+def group(ray_cluster):
+    with RankGroup(2, WORKER, 10) as ranks:
+        yield ranks
+    assert not live_placement_groups()
+
+
+def test_ranks_share_a_process_group_and_report_progress(group, tmp_path):
+    assert group.call("total") == [(0, 21), (1, 21)]
+    for rank in group.call("describe"):
+        assert rank["threads"] == max(1, usable_cores() // 2)
+        assert {ip.removeprefix("::ffff:") for ip in rank["listeners"]} <= {"127.0.0.1", "::1"}
+        assert rank["home"] != Path.home()
+        assert rank["hub"] == (constants.HF_HUB_CACHE, constants.HF_TOKEN_PATH)
+        assert rank["aws"] == (Path.home() / ".aws").resolve()
+
+    heard = {0: [], 1: []}
+
+    def listen(rank, value):
+        heard[rank].append(value)
+        (tmp_path / "gate").touch()  # the call ends only if a report arrives while it runs
+
+    group.call("count", str(tmp_path / "gate"), on_progress=listen)
+    assert heard == {0: ["first", "last"], 1: ["first", "last"]}
+
+    with pytest.raises(ModelError, match="refused by all"):
+        group.call("refuse")
+    with pytest.raises(StorageError, match="Rank 1: the disk is full"):
+        group.call("store")
+    assert group.call("total") == [(0, 21), (1, 21)]
+    with pytest.raises(RankError, match="from rank 1"):
+        group.call("fail", "hang", timeout=2)
+
+
+def test_a_frozen_rank_is_found_in_a_call_without_a_deadline(group, monkeypatch):
+    monkeypatch.setattr(rank_group, "FROZEN_SECONDS", 1)
+    frozen = psutil.Process(group.call("describe")[1]["pid"])
+    frozen.suspend()
+    try:
+        with pytest.raises(RankError, match="Rank 1 has shown no sign of life"):
+            group.call("total", on_progress=print)
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            frozen.kill()
+
+
+@pytest.mark.parametrize(
+    ("how", "kind", "message"),
+    [
+        ("refuse", ModelError, "a bad tensor"),
+        ("crash", RankError, "Rank 1 failed: .*no convergence"),
+        ("die", RankError, "Rank 1 died"),
+    ],
+)
+def test_the_root_cause_is_raised_while_a_peer_waits_in_a_collective(group, how, kind, message):
+    pids = [rank["pid"] for rank in group.call("describe")]
+    with pytest.raises(kind, match=message):
+        group.call("fail", how)
+    assert not live_placement_groups()
+    eventually(lambda: not any(map(psutil.pid_exists, pids)))
+    with pytest.raises(RankError, match="stopped"):
+        group.call("total")
+
+
+def test_a_failed_or_cancelled_start_frees_the_placement_group(ray_cluster):
+    with pytest.raises(ModelError, match="negative"):
+        RankGroup(1, WORKER, -1)
+    with pytest.raises(JobCancelledError):
+        RankGroup(1, WORKER, cancelled=lambda: True)
+    assert not live_placement_groups()
+
+
+def test_the_cluster_offers_its_real_size_and_refuses_what_never_fits(ray_cluster):
+    assert available_ranks() == local_ranks()
+    with pytest.raises(LayoutError, match="ranks"):
+        RankGroup(logical_cpus() + 1, WORKER)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 1, reason="needs a GPU")
+def test_gpu_ranks_reduce_on_both_devices(ray_cluster):
+    with RankGroup(1, WORKER, 3) as group:
+        assert group.call("total", "cuda") == group.call("total", "cpu") == [(0, 3)]
+
+
+def test_the_caller_needs_no_torch():
+    code = "import sys, pissa_serve.actors.launch.rank_group; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("files", "quota"),
+    [
+        ({"cpu.max": "max 100000"}, float("inf")),
+        ({"cpu.max": "800000 100000", "a/cpu.max": "250000 100000", "a/b/cpu.max": "max 100000"}, 2.5),
+        ({"cpu/cpu.cfs_quota_us": "300000", "cpu/cpu.cfs_period_us": "100000"}, 3),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, float("inf")),
+    ],
+)
+def test_the_tightest_control_group_quota_counts(tmp_path, files, quota):
+    for name, text in (files | {"membership": "0::/a/b"}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert cpu_quota(tmp_path, tmp_path / "membership") == quota

@@ -1,0 +1,134 @@
+"""What both stores promise, and how the S3 one meets a misbehaving server."""
+
+import hashlib
+import pickle
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from pissa_serve.actors.storage.s3_store import PART_BYTES, S3Store
+from pissa_serve.actors.storage.store import open_store
+from pissa_serve.clients.errors import InvalidRequestError, NotFoundError, StorageError, TooLargeError
+from tests.s3 import unfinished_uploads
+
+LARGE = random.Random(0).randbytes(2**20 + 7) * 17
+
+
+def keys(store, **options):
+    return sorted(info.key for info in store.list(**options))
+
+
+def test_objects_round_trip(store):
+    assert keys(store) == []
+    store.put("empty", b"")
+    store.put("sub/é %+?[x].txt", b"0123456789")
+    store = pickle.loads(pickle.dumps(store))
+    assert store.read("empty") == b""
+    assert store.at("sub").read_range("é %+?[x].txt", 3, 4) == b"3456"
+    assert (keys(store), keys(store, recursive=False)) == (["empty", "sub/é %+?[x].txt"], ["empty"])
+    with pytest.raises(TooLargeError):
+        store.read("sub/é %+?[x].txt", limit=9)
+    with pytest.raises(StorageError, match="ends before byte 12"):
+        store.read_range("sub/é %+?[x].txt", 8, 4)
+    for _ in range(2):
+        store.delete("empty")
+    for read in (store.read, lambda key: store.read_range(key, 0, 1)):
+        with pytest.raises(NotFoundError, match="a root/empty"):
+            read("empty")
+
+
+@pytest.mark.parametrize("size", [PART_BYTES, len(LARGE)])
+def test_a_large_stream_arrives_whole(store, size):
+    data = LARGE[:size]
+    record = store.write("large", (data[start : start + 3_000_001] for start in range(0, size, 3_000_001)))
+    assert (record.size, record.sha256) == (size, hashlib.sha256(data).hexdigest())
+    assert store.measure("large") == record
+
+
+def test_a_failed_stream_changes_nothing(store, request, tmp_path):
+    def failing():
+        yield LARGE
+        raise KeyboardInterrupt
+
+    store.put("file", b"old")
+    with pytest.raises(KeyboardInterrupt):
+        store.write("file", failing())
+    assert store.read("file") == b"old"
+    if store.remote:
+        assert not unfinished_uploads(request.getfixturevalue("s3_client"), store.location, ["file"])
+    else:
+        assert [path.name for path in (tmp_path / "a root").iterdir()] == ["file"]
+
+
+def test_one_of_many_racing_creators_wins(store):
+    with ThreadPoolExecutor(8) as pool:
+        won = list(pool.map(lambda number: store.put_if_absent("once", bytes([number])), range(8)))
+    assert sum(won) == 1 and store.read("once") == bytes([won.index(True)])
+
+
+@pytest.mark.parametrize("key", ["../x", "/x", "a/../../x", "a//b", "", ".", "a\\..\\b", "a\0b", "x" * 2000])
+def test_keys_stay_below_the_root(tmp_path, key):
+    for store in (open_store(str(tmp_path)), open_store("s3://bucket/prefix")):
+        for use in (store.at, store.url, store.size, store.delete, lambda key, store=store: store.put(key, b"")):
+            with pytest.raises(InvalidRequestError, match="not a plain relative path"):
+                use(key)
+
+
+@pytest.mark.parametrize("location", ["gs://bucket/x", "s3://", "s3://bucket/../x"])
+def test_bad_locations_are_refused(location):
+    with pytest.raises(InvalidRequestError):
+        open_store(location)
+
+
+def test_the_write_check_leaves_no_trace_and_names_the_cause(tmp_path, s3_bucket, s3_client, monkeypatch):
+    open_store(f"{tmp_path}/new/folder").check_writable()
+    open_store(s3_bucket).check_writable()
+    assert not list(tmp_path.iterdir()) and not unfinished_uploads(s3_client, s3_bucket, [".probe"])
+    (tmp_path / "file").touch()
+    with pytest.raises(StorageError, match="Not a directory"):
+        open_store(f"{tmp_path}/file/below").check_writable()
+    with pytest.raises(StorageError, match="NoSuchBucket"):
+        open_store(f"{s3_bucket}-absent").check_writable()
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "a wrong secret")
+    with pytest.raises(StorageError, match="SignatureDoesNotMatch") as caught:
+        open_store(s3_bucket).check_writable()
+    assert "a wrong secret" not in str(caught.value)
+
+
+def test_a_killed_writers_upload_is_discarded(s3_bucket, s3_client):
+    s3_client.create_multipart_upload(Bucket=s3_bucket.removeprefix("s3://"), Key="job/file")
+    assert unfinished_uploads(s3_client, f"{s3_bucket}/job", ["file"])
+    open_store(f"{s3_bucket}/job").discard_unfinished(["file"])
+    assert not unfinished_uploads(s3_client, f"{s3_bucket}/job", ["file"])
+
+
+@pytest.mark.parametrize(
+    ("fault", "method", "text"),
+    [
+        ("503", "PUT", "partNumber=2"),
+        ("stall", "PUT", "partNumber=1"),
+        ("lost", "POST", "uploadId"),
+        ("cut", "GET", ""),
+    ],
+)
+def test_a_passing_fault_is_retried(s3_bucket, s3_proxy, fault, method, text):
+    store = S3Store(s3_bucket, timeout=3)
+    s3_proxy.spoil(fault, method, text)
+    store.put("file", LARGE)
+    assert store.read("file") == LARGE
+    assert sum(m == method and text in path for m, path in s3_proxy.requests) == 2
+
+
+def test_a_creator_whose_answer_was_lost_still_wins(s3_bucket, s3_proxy):
+    s3_proxy.spoil("lost", "PUT")
+    assert open_store(s3_bucket).put_if_absent("once", b"mine")
+
+
+@pytest.mark.parametrize(("fault", "cause"), [("503", "503"), ("stall", "timeout")])
+def test_a_lasting_fault_ends_the_upload(s3_bucket, s3_proxy, s3_client, fault, cause):
+    store = S3Store(s3_bucket, timeout=1.5)
+    s3_proxy.spoil(fault, "PUT", "partNumber=2", times=100)
+    with pytest.raises(StorageError, match=f"Cannot write {s3_bucket}/file.*{cause}"):
+        store.put("file", LARGE)
+    assert keys(store) == [] and not unfinished_uploads(s3_client, s3_bucket, ["file"])
