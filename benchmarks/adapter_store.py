@@ -16,12 +16,12 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from benchmarks.local_trainer import local_trainer, random_batch, step_together
 from benchmarks.matrices import SMOLLM2
 from benchmarks.timing import in_turns, print_table
-from pissa_serve.actors.adapters.spec import TenantSpec
+from pissa_serve.actors.adapters.spec import AdapterSpec
 from pissa_serve.clients.schemas.lora import LoraSettings
 
 MIB = 2**20
 TINY = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
-SPECS = {init: TenantSpec(LoraSettings(rank=16), init) for init in ("lora", "pissa")}
+SPECS = {init: AdapterSpec(LoraSettings(rank=16), init) for init in ("lora", "pissa")}
 
 
 def many_tenants() -> None:

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 from benchmarks.local_trainer import DEFAULT_DTYPE, local_trainer, random_batch, step_together
 from benchmarks.matrices import SMOLLM2
 from benchmarks.timing import in_turns, print_table
-from pissa_serve.actors.adapters.spec import TenantSpec
+from pissa_serve.actors.adapters.spec import AdapterSpec
 from pissa_serve.clients.schemas.lora import LoraSettings
 
 TENANTS, DATA = 8, random_batch(8, 128)
@@ -41,7 +41,7 @@ def main() -> None:
         for products in ("float32", "bfloat16"):
             names = [f"{products} {number}" for number in range(TENANTS)]
             for name in names:
-                trainer.create(name, TenantSpec(LoraSettings(rank=16), "lora", dtype=products))
+                trainer.create(name, AdapterSpec(LoraSettings(rank=16), "lora", dtype=products))
             contenders[products] = partial(step_together, trainer, names, DATA)
         rates = {name: 8 * 128 / seconds for name, seconds in in_turns(contenders).items()}
     alone = rates.pop("base")

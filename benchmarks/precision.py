@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from benchmarks.local_trainer import local_trainer
 from benchmarks.matrices import GRANITE, SMOLLM2
 from benchmarks.timing import cores, print_table
-from pissa_serve.actors.adapters.spec import TenantSpec
+from pissa_serve.actors.adapters.spec import AdapterSpec
 from pissa_serve.actors.launch.init_job import run_job
 from pissa_serve.actors.pissa.plan import plan_job
 from pissa_serve.actors.pissa.verify import TEXTS
@@ -73,7 +73,7 @@ def errors(model: str, rank: int) -> Iterator[tuple[str, float]]:
 def _in_a_pool(model: str, rank: int, texts: list[Tensor]) -> float:
     data = [Datum(tokens=ids[:-1], targets=ids[1:]) for ids in texts]
     with local_trainer(model, "bfloat16") as trainer:
-        trainer.create("tenant", TenantSpec(LoraSettings(rank=rank), "pissa"))
+        trainer.create("tenant", AdapterSpec(LoraSettings(rank=rank), "pissa"))
         results = [trainer.run([Work(name, data, Loss())], False)[0] for name in (None, "tenant")]
     base, tenant = (torch.tensor([value for row in result.logprobs for value in row]) for result in results)
     return (base - tenant).abs().mean().item()

@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 from benchmarks.local_trainer import local_trainer, random_batch
 from benchmarks.matrices import SMOLLM2
 from benchmarks.timing import in_turns, print_table
-from pissa_serve.actors.adapters.spec import TenantSpec
+from pissa_serve.actors.adapters.spec import AdapterSpec
 from pissa_serve.actors.training.orders import SampleWork
 from pissa_serve.actors.training.trainer import Trainer
 from pissa_serve.clients.schemas.lora import LoraSettings
@@ -32,7 +32,7 @@ def rows(trainer: Trainer, dtype: str) -> Iterator[list[object]]:
     model = get_peft_model(AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=dtype), config)
     for name in TENANTS:
         model.add_adapter(name, config)
-        trainer.create(name, TenantSpec(LoraSettings(rank=16), "lora"), frozen=True)
+        trainer.create(name, AdapterSpec(LoraSettings(rank=16), "lora"), frozen=True)
     model.to(device).eval()
 
     def generate(sequences: int, **options: object) -> None:

@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM
 from benchmarks.local_trainer import DEFAULT_DTYPE, local_trainer, random_batch, step_together
 from benchmarks.matrices import SMOLLM2
 from benchmarks.timing import in_turns, print_table
-from pissa_serve.actors.adapters.spec import TenantSpec
+from pissa_serve.actors.adapters.spec import AdapterSpec
 from pissa_serve.clients.schemas.lora import LoraSettings
 from pissa_serve.clients.schemas.training import Datum
 
@@ -42,7 +42,7 @@ def on_ranks(dtype: str) -> Iterator[Tenants]:
                 trainer.delete(name)
             names = [str(number) for number in range(count)]
             for name in names:
-                trainer.create(name, TenantSpec(LoraSettings(rank=RANK), init))
+                trainer.create(name, AdapterSpec(LoraSettings(rank=RANK), init))
             return partial(step_together, trainer, names)
 
         yield tenants

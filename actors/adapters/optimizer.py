@@ -7,13 +7,13 @@ import torch.distributed as dist
 from torch.optim.adamw import adamw
 
 from pissa_serve.actors.adapters.flat_layout import ALIGNMENT
-from pissa_serve.actors.adapters.state import Tenant
+from pissa_serve.actors.adapters.state import AdapterState
 from pissa_serve.actors.models.megatron.process_groups import Groups
 from pissa_serve.clients.errors import InvalidRequestError
 from pissa_serve.clients.schemas.training import AdamSettings, StepResult
 
 
-def commit_gradient(tenant: Tenant, groups: Groups) -> None:
+def commit_gradient(tenant: AdapterState, groups: Groups) -> None:
     """Add a finished request's gradient to the pending one.
 
     Reducing now, not at the step, keeps the state between requests independent of the layout, so that a checkpoint
@@ -32,7 +32,7 @@ def commit_gradient(tenant: Tenant, groups: Groups) -> None:
         tenant.tensors["grad"] = partial
 
 
-def adam_step(tenant: Tenant, settings: AdamSettings, groups: Groups) -> StepResult:
+def adam_step(tenant: AdapterState, settings: AdamSettings, groups: Groups) -> StepResult:
     """Like torch's AdamW followed by `zero_grad()`: with no gradient pending, nothing changes."""
     state = tenant.tensors
     if "grad" not in state:
@@ -64,7 +64,7 @@ def adam_step(tenant: Tenant, settings: AdamSettings, groups: Groups) -> StepRes
     return StepResult(grad_norm=norm, step=int(state["step"]))
 
 
-def _gradient_norm(tenant: Tenant, groups: Groups) -> float:
+def _gradient_norm(tenant: AdapterState, groups: Groups) -> float:
     """Each element counts on one of the ranks that hold it."""
     place = groups.place
     squares = torch.zeros((), dtype=torch.float64)

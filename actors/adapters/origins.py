@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from pissa_serve.actors.adapters.flat_layout import FlatLayout
-from pissa_serve.actors.adapters.spec import TenantSpec
-from pissa_serve.actors.adapters.state import Tenant, inventory
+from pissa_serve.actors.adapters.spec import AdapterSpec
+from pissa_serve.actors.adapters.state import AdapterState, inventory
 from pissa_serve.actors.formats.checkpoint import CheckpointReader, Factors
 from pissa_serve.actors.formats.projection import HEAD, Projection
 from pissa_serve.actors.pissa.cache import PissaCache
@@ -17,7 +17,7 @@ from pissa_serve.actors.pissa.cache import PissaCache
 State = dict[str, Tensor]
 
 
-def blank(spec: TenantSpec, layout: FlatLayout, device: torch.device) -> State:
+def blank(spec: AdapterSpec, layout: FlatLayout, device: torch.device) -> State:
     return {name: torch.zeros(shape, device=device) for name, shape in inventory(spec, layout.size, False).items()}
 
 
@@ -28,7 +28,7 @@ def fill(flat: Tensor, layout: FlatLayout, factors: Callable[[Projection], Facto
             view.copy_(piece)
 
 
-def fresh(spec: TenantSpec, layout: FlatLayout, device: torch.device, cache: PissaCache) -> State:
+def fresh(spec: AdapterSpec, layout: FlatLayout, device: torch.device, cache: PissaCache) -> State:
     """The output head always starts as plain LoRA, which for a PiSSA tenant means starting factors of zero."""
     state = blank(spec, layout, device)
     plain = []
@@ -53,7 +53,7 @@ def random_a(projection: Projection, rank: int, seed: int) -> Tensor:
 
 
 def from_checkpoint(
-    spec: TenantSpec, layout: FlatLayout, device: torch.device, reader: CheckpointReader, optimizer: bool
+    spec: AdapterSpec, layout: FlatLayout, device: torch.device, reader: CheckpointReader, optimizer: bool
 ) -> State:
     state, index = blank(spec, layout, device), reader.index
     kinds = [kind for kind in index.kinds if optimizer or kind in ("weight", "start")]
@@ -67,7 +67,7 @@ def from_checkpoint(
     return state
 
 
-def frozen(tenant: Tenant, layout: FlatLayout) -> State:
+def frozen(tenant: AdapterState, layout: FlatLayout) -> State:
     """The tenant's present update as a plain LoRA, which is all that sampling needs."""
     flat = tenant.tensors["weight"].new_zeros(layout.size)
     for site, slot in layout.slots.items():

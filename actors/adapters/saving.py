@@ -8,7 +8,7 @@ from typing import get_args
 import torch.distributed as dist
 from torch import Tensor
 
-from pissa_serve.actors.adapters.state import Tenant
+from pissa_serve.actors.adapters.state import AdapterState
 from pissa_serve.actors.distributed.agreement import from_all_ranks, largest, together
 from pissa_serve.actors.distributed.shares import join_shares
 from pissa_serve.actors.formats.checkpoint import Factors, write_shard
@@ -40,7 +40,7 @@ class Save:
 
 
 def begin_save(
-    tenant: Tenant, groups: Groups, base: SourceRecord, store: ObjectStore, optimizer: bool, writer: Executor
+    tenant: AdapterState, groups: Groups, base: SourceRecord, store: ObjectStore, optimizer: bool, writer: Executor
 ) -> Save:
     """Collective. When it returns, the state has been copied and the tenant may change."""
     spec = tenant.spec
@@ -66,7 +66,7 @@ def begin_save(
     return Save(store, index, writer.submit(write))
 
 
-def _whole_factors(tenant: Tenant, flat: Tensor, groups: Groups) -> dict[Projection, Factors]:
+def _whole_factors(tenant: AdapterState, flat: Tensor, groups: Groups) -> dict[Projection, Factors]:
     """Copies in host memory. Each projection ends up on one rank: the first of the first replica that holds it."""
     place, whole = groups.place, {}
     for site, shard, a, b in tenant.layout.factors(flat):

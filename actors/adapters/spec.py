@@ -8,7 +8,7 @@ from pissa_serve.clients.schemas.training import AdapterDType
 
 
 @dataclass(frozen=True)
-class TenantSpec:
+class AdapterSpec:
     settings: LoraSettings
     init: Init
     seed: int = 0

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pissa_serve.actors.adapters.flat_layout import FlatLayout
-from pissa_serve.actors.adapters.spec import TenantSpec
+from pissa_serve.actors.adapters.spec import AdapterSpec
 from pissa_serve.actors.models.adapting import Operands, add_product_
 from pissa_serve.actors.models.geometry import Site
 
@@ -14,18 +14,18 @@ PENDING = ("grad", "partial")
 """Present only at times: the gradient of finished requests, and that of the request under way."""
 
 
-def inventory(spec: TenantSpec, size: int, frozen: bool) -> dict[str, tuple[int, ...]]:
+def inventory(spec: AdapterSpec, size: int, frozen: bool) -> dict[str, tuple[int, ...]]:
     """The name and shape of every tensor that a tenant always has. All are fp32."""
     if frozen:
         return {"weight": (size,)}
     return {**dict.fromkeys(spec.kinds, (size,)), "step": ()}
 
 
-def peak_bytes(spec: TenantSpec, size: int, frozen: bool) -> int:
+def peak_bytes(spec: AdapterSpec, size: int, frozen: bool) -> int:
     return 4 * size * (1 if frozen else len(spec.kinds) + len(PENDING))
 
 
-class Tenant:
+class AdapterState:
     """All state is in `tensors`: there is no shared optimizer, and nothing else that a swap could leave behind.
 
     A PiSSA tenant adds `s·(B·(A−A₀) + (B−B₀)·A₀)·x` to the unchanged base. That equals `s·(BA − B₀A₀)·x`, is exactly
@@ -33,7 +33,7 @@ class Tenant:
     """
 
     def __init__(
-        self, spec: TenantSpec, layout: FlatLayout, tensors: Mapping[str, Tensor], frozen: bool = False
+        self, spec: AdapterSpec, layout: FlatLayout, tensors: Mapping[str, Tensor], frozen: bool = False
     ) -> None:
         expected = inventory(spec, layout.size, frozen) | {name: (layout.size,) for name in PENDING if name in tensors}
         if (found := {name: tuple(tensor.shape) for name, tensor in tensors.items()}) != expected:

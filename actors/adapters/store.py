@@ -12,8 +12,8 @@ from torch import Tensor
 
 from pissa_serve.actors.adapters import tiers
 from pissa_serve.actors.adapters.flat_layout import FlatLayout
-from pissa_serve.actors.adapters.spec import TenantSpec
-from pissa_serve.actors.adapters.state import Tenant, peak_bytes
+from pissa_serve.actors.adapters.spec import AdapterSpec
+from pissa_serve.actors.adapters.state import AdapterState, peak_bytes
 from pissa_serve.actors.adapters.tiers import Spilled
 from pissa_serve.actors.distributed.agreement import largest, together
 from pissa_serve.actors.storage.store import ObjectStore
@@ -25,10 +25,10 @@ from pissa_serve.clients.schemas.pools import Tier
 class _Entry:
     size: int
     """The most that the tenant takes on any rank, so that all ranks count alike."""
-    spec: TenantSpec
+    spec: AdapterSpec
     layout: FlatLayout
     frozen: bool
-    state: Tenant | Spilled
+    state: AdapterState | Spilled
 
 
 class AdapterStore:
@@ -49,7 +49,7 @@ class AdapterStore:
     def tiers(self) -> dict[str, Tier]:
         return {name: tier for tier, entries in self._tiers.items() for name in entries}
 
-    def check_new(self, name: str, spec: TenantSpec, layout: FlatLayout, frozen: bool) -> int:
+    def check_new(self, name: str, spec: AdapterSpec, layout: FlatLayout, frozen: bool) -> int:
         """Refuse a tenant that could never be added, or give its size."""
         if any(name in entries for entries in self._tiers.values()):
             raise ConflictError(f"There already is an adapter {name}.")
@@ -61,12 +61,12 @@ class AdapterStore:
         return size
 
     def add(
-        self, name: str, spec: TenantSpec, layout: FlatLayout, frozen: bool, build: Callable[[], Mapping[str, Tensor]]
+        self, name: str, spec: AdapterSpec, layout: FlatLayout, frozen: bool, build: Callable[[], Mapping[str, Tensor]]
     ) -> None:
         """`build` makes the tensors on the device, once there is room for them."""
         size = self.check_new(name, spec, layout, frozen)
         self._make_room("device", size, keep=())
-        tenant = together(lambda: Tenant(spec, layout, build(), frozen))
+        tenant = together(lambda: AdapterState(spec, layout, build(), frozen))
         self._enter(name, _Entry(size, spec, layout, frozen, tenant), "device")
 
     def remove(self, name: str) -> None:
@@ -75,7 +75,7 @@ class AdapterStore:
     def size(self, name: str) -> int:
         return self._tiers[self._tier(name)][name].size
 
-    def resident(self, name: str, keep: Collection[str] = ()) -> Tenant:
+    def resident(self, name: str, keep: Collection[str] = ()) -> AdapterState:
         """The tenant, on the device, with those in `keep` left there. Valid until a call that does not keep it."""
         if (tier := self._tier(name)) != "device":
             self._tiers[tier].move_to_end(name)
@@ -83,15 +83,17 @@ class AdapterStore:
             self._move(name, "device")
         self._tiers["device"].move_to_end(name)
         state = self._tiers["device"][name].state
-        assert isinstance(state, Tenant)
+        assert isinstance(state, AdapterState)
         return state
 
-    def in_groups(self, names: Sequence[str | None], mixing: bool) -> Iterator[dict[int, Tenant | PissaError | None]]:
+    def in_groups(
+        self, names: Sequence[str | None], mixing: bool
+    ) -> Iterator[dict[int, AdapterState | PissaError | None]]:
         """Make these tenants resident, as many at a time as fit, or one at a time without `mixing`.
 
         Each group maps positions in `names` to a tenant, or to why it could not be loaded. None stays None.
         """
-        group: dict[int, Tenant | PissaError | None] = {}
+        group: dict[int, AdapterState | PissaError | None] = {}
         held: dict[str, int] = {}
         for index, name in enumerate(names):
             try:
@@ -144,7 +146,7 @@ class AdapterStore:
         self.moves[source, target] += 1
         self.moved_bytes[source, target] += entry.size
 
-    def _copy(self, entry: _Entry, target: Tier, key: str) -> Tenant | Spilled:
+    def _copy(self, entry: _Entry, target: Tier, key: str) -> AdapterState | Spilled:
         if isinstance(entry.state, Spilled):
             names, tensors = set(entry.state.shapes), tiers.read_back(entry.state, self._device)
         elif target == "storage":
@@ -154,7 +156,7 @@ class AdapterStore:
             names, tensors = set(entry.state.tensors), tiers.copy_tensors(entry.state.tensors, device)
         if names != set(tensors):
             raise AssertionError(f"A swap turned {sorted(names)} into {sorted(tensors)}.")
-        return Tenant(entry.spec, entry.layout, tensors, entry.frozen)
+        return AdapterState(entry.spec, entry.layout, tensors, entry.frozen)
 
     def _enter(self, name: str, entry: _Entry, tier: Tier) -> None:
         self._tiers[tier][name] = entry

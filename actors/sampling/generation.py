@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from pissa_serve.actors.adapters.state import Tenant
+from pissa_serve.actors.adapters.state import AdapterState
 from pissa_serve.actors.distributed.shares import join_shares
 from pissa_serve.actors.models.adapting import adapt_with
 from pissa_serve.actors.models.batch import Batch, pack, runs_of
@@ -57,7 +57,7 @@ class Generation:
             self.outcome = SampleResult(samples=self.samples, prompt_logprobs=self.prompt_logprobs)
 
 
-def advance(stage: Stage, generations: Sequence[Generation], tenants: Sequence[Tenant | None]) -> None:
+def advance(stage: Stage, generations: Sequence[Generation], tenants: Sequence[AdapterState | None]) -> None:
     """Add a token to every live sample. Either all the generations are new, or none is."""
     place = stage.groups.place
     prefill = generations[0].cache.length == 0
@@ -99,7 +99,7 @@ def _rows(mine: Sequence[tuple[int, Generation]], prefill: bool) -> int:
 
 
 def _batch(
-    stage: Stage, mine: Sequence[tuple[int, Generation]], owners: Sequence[Tenant | None], prefill: bool
+    stage: Stage, mine: Sequence[tuple[int, Generation]], owners: Sequence[AdapterState | None], prefill: bool
 ) -> Batch:
     groups = stage.groups
     batch = pack(

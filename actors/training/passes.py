@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pissa_serve.actors.adapters.optimizer import commit_gradient
-from pissa_serve.actors.adapters.state import Tenant
+from pissa_serve.actors.adapters.state import AdapterState
 from pissa_serve.actors.formats.tensor_reader import is_finite
 from pissa_serve.actors.models.adapting import adapt_with
 from pissa_serve.actors.models.batch import pack
@@ -24,7 +24,7 @@ from pissa_serve.clients.schemas.training import PassResult
 
 
 def run_pass(
-    stage: Stage, works: Sequence[Work], tenants: Sequence[Tenant | None], backward: bool, micro_batch_tokens: int
+    stage: Stage, works: Sequence[Work], tenants: Sequence[AdapterState | None], backward: bool, micro_batch_tokens: int
 ) -> list[PassResult | PissaError]:
     """Every rank gets the same results. Each tenant may appear once."""
     learners = {index: tenant for index, tenant in enumerate(tenants) if tenant and backward}
@@ -55,7 +55,7 @@ def run_pass(
 
 
 def _logprobs(
-    stage: Stage, works: Sequence[Work], tenants: Sequence[Tenant | None], backward: bool, micro_batch_tokens: int
+    stage: Stage, works: Sequence[Work], tenants: Sequence[AdapterState | None], backward: bool, micro_batch_tokens: int
 ) -> Tensor:
     """All works' log-probabilities end to end. Each is given by one rank, and is zero on the others."""
     place, device = stage.groups.place, stage.groups.device

@@ -12,8 +12,8 @@ from pissa_serve.actors.adapters.flat_layout import FlatLayout
 from pissa_serve.actors.adapters.optimizer import adam_step
 from pissa_serve.actors.adapters.peft_import import read_peft_adapter
 from pissa_serve.actors.adapters.saving import Save, begin_save
-from pissa_serve.actors.adapters.spec import FromCheckpoint, FromPeft, Origin, TenantSpec
-from pissa_serve.actors.adapters.state import Tenant
+from pissa_serve.actors.adapters.spec import AdapterSpec, FromCheckpoint, FromPeft, Origin
+from pissa_serve.actors.adapters.state import AdapterState
 from pissa_serve.actors.adapters.store import AdapterStore
 from pissa_serve.actors.distributed.agreement import from_all_ranks
 from pissa_serve.actors.distributed.memory import keep_freed_memory
@@ -81,7 +81,7 @@ class Trainer:
         store = self.store
         return StoreStatus(store.tiers(), dict(store.used), dict(store.moves), dict(store.moved_bytes))
 
-    def create(self, name: str, spec: TenantSpec, origin: Origin = None, frozen: bool = False) -> None:
+    def create(self, name: str, spec: AdapterSpec, origin: Origin = None, frozen: bool = False) -> None:
         """With an origin, `spec` must have its settings and kind. A frozen adapter can only be run forward."""
         layout = self._layout(spec.settings)
         final_layout = self._frozen_layout(spec) if frozen else layout
@@ -92,7 +92,7 @@ class Trainer:
 
         def build() -> origins.State:
             state = self._state(spec, layout, origin)
-            return origins.frozen(Tenant(spec, layout, state), final_layout) if frozen else state
+            return origins.frozen(AdapterState(spec, layout, state), final_layout) if frozen else state
 
         self.store.add(name, spec, final_layout, frozen, build)
 
@@ -157,10 +157,10 @@ class Trainer:
         targeted = select_projections(self.stage.architecture.projections, settings)
         return FlatLayout(self.stage.sites.values(), targeted, settings, widen)
 
-    def _frozen_layout(self, spec: TenantSpec) -> FlatLayout:
+    def _frozen_layout(self, spec: AdapterSpec) -> FlatLayout:
         return self._layout(spec.settings, 2 if spec.init == "pissa" else 1)
 
-    def _state(self, spec: TenantSpec, layout: FlatLayout, origin: Origin) -> origins.State:
+    def _state(self, spec: AdapterSpec, layout: FlatLayout, origin: Origin) -> origins.State:
         device = self._groups.device
         if origin is None:
             return origins.fresh(spec, layout, device, self.pissa)
@@ -178,13 +178,13 @@ class Trainer:
         origins.fill(state["weight"], layout, functools.partial(adapter.read, TensorReader(store, adapter.entries)))
         return state
 
-    def _checked(self, work: Work, tenant: Tenant | PissaError | None, backward: bool) -> Tenant | None:
+    def _checked(self, work: Work, tenant: AdapterState | PissaError | None, backward: bool) -> AdapterState | None:
         if isinstance(tenant, PissaError):
             raise tenant
         check_data(work.data, work.loss, self.stage.architecture.vocab_size, self._settings.max_sequence_tokens)
         return self._trainable(tenant) if backward else tenant
 
-    def _trainable(self, tenant: Tenant | None) -> Tenant:
+    def _trainable(self, tenant: AdapterState | None) -> AdapterState:
         if tenant is None or tenant.frozen:
             raise InvalidRequestError("The base and frozen adapters can only be run forward.")
         return tenant
@@ -193,6 +193,6 @@ class Trainer:
         return result if self._groups.place.rank == 0 else None
 
 
-def _check_unchanged(origin: FromCheckpoint | FromPeft, spec: TenantSpec, settings: LoraSettings, init: str) -> None:
+def _check_unchanged(origin: FromCheckpoint | FromPeft, spec: AdapterSpec, settings: LoraSettings, init: str) -> None:
     if (spec.settings, spec.init) != (settings, init):
         raise ArtifactError(f"The adapter at {origin.location} does not have the settings that were asked for.")

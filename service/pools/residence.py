@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from pissa_serve.actors.adapters.peft_import import read_peft_adapter
-from pissa_serve.actors.adapters.spec import FromCheckpoint, FromPeft, Origin, TenantSpec
+from pissa_serve.actors.adapters.spec import AdapterSpec, FromCheckpoint, FromPeft, Origin
 from pissa_serve.actors.formats.checkpoint_index import read_index
 from pissa_serve.actors.formats.projection import select_projections
 from pissa_serve.actors.storage.store import open_store
@@ -89,16 +89,16 @@ class Residence:
             self._journal.finish([Outcome(ticket, error)])
             lane.pass_turn(ticket)
 
-    def _read(self, row: AdapterRow, source: Source) -> tuple[TenantSpec, Origin]:
+    def _read(self, row: AdapterRow, source: Source) -> tuple[AdapterSpec, Origin]:
         store = open_store(source.location or "")
         origin: Origin
         if source.peft:
             settings = read_peft_adapter(store, self._plan.architecture, self._ranks.base).settings
-            spec, origin = TenantSpec(settings, "lora"), FromPeft(store.location)
+            spec, origin = AdapterSpec(settings, "lora"), FromPeft(store.location)
         else:
             index = read_index(store)
             optimizer = "exp_avg" in index.kinds if source.optimizer is None else source.optimizer
-            spec, origin = TenantSpec(index.settings, index.init), FromCheckpoint(store.location, optimizer)
+            spec, origin = AdapterSpec(index.settings, index.init), FromCheckpoint(store.location, optimizer)
         if row.settings and self._shape(_spec(row)) != self._shape(spec):
             raise ArtifactError(
                 f"The weights at {store.location} differ from this adapter in init, rank, scale or targets. "
@@ -106,18 +106,18 @@ class Residence:
             )
         return replace(spec, seed=row.seed, dtype=row.dtype, expert_dtype=row.expert_dtype), origin
 
-    def _snapshot_bytes(self, spec: TenantSpec) -> int:
+    def _snapshot_bytes(self, spec: AdapterSpec) -> int:
         targeted = select_projections(self._plan.architecture.projections, spec.settings)
         parameters = sum(p.rank_under(spec.settings) * (p.in_features + p.out_features) for p in targeted)
         return 4 * parameters * len(spec.kinds)
 
-    def _shape(self, spec: TenantSpec) -> object:
+    def _shape(self, spec: AdapterSpec) -> object:
         """The same for all spellings of the same settings."""
         targeted = select_projections(self._plan.architecture.projections, spec.settings)
         return spec.init, spec.settings.scale, [(p.name, p.rank_under(spec.settings)) for p in targeted]
 
 
-def _spec(row: AdapterRow) -> TenantSpec:
-    return TenantSpec(
+def _spec(row: AdapterRow) -> AdapterSpec:
+    return AdapterSpec(
         LoraSettings.model_validate(row.settings), row.init or "lora", row.seed, row.dtype, row.expert_dtype
     )

@@ -5,7 +5,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
-from pissa_serve.actors.adapters.spec import FromCheckpoint, TenantSpec
+from pissa_serve.actors.adapters.spec import AdapterSpec, FromCheckpoint
 from pissa_serve.actors.formats.checkpoint_index import read_index
 from pissa_serve.actors.storage.store import open_store
 from pissa_serve.actors.training.orders import SampleWork
@@ -39,7 +39,7 @@ class Samplers:
     def need(self, frozen: Frozen) -> None:
         if frozen.id not in self._used:
             index = read_index(open_store(frozen.location))
-            spec = TenantSpec(index.settings, index.init, dtype=frozen.dtype, expert_dtype=frozen.expert_dtype)
+            spec = AdapterSpec(index.settings, index.init, dtype=frozen.dtype, expert_dtype=frozen.expert_dtype)
             self._ranks.call("create", frozen.id, spec, FromCheckpoint(frozen.location, False), True, slow=True)
         self._used[frozen.id] = time.monotonic()
 

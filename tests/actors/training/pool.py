@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 
-from pissa_serve.actors.adapters.spec import TenantSpec
+from pissa_serve.actors.adapters.spec import AdapterSpec
 from pissa_serve.actors.formats.source import resolve_source
 from pissa_serve.actors.models.families import read_architecture
 from pissa_serve.actors.models.layouts import resolve_layout
@@ -26,7 +26,7 @@ CROSS_ENTROPY = Loss()
 
 
 def spec(init="lora", rank=4, seed=0, dtype="float32", expert_dtype=None, **settings):
-    return TenantSpec(LoraSettings(rank=rank, **settings), init, seed, dtype, expert_dtype)
+    return AdapterSpec(LoraSettings(rank=rank, **settings), init, seed, dtype, expert_dtype)
 
 
 def batch(seed, lengths=(9, 14, 9), weight=1.0):

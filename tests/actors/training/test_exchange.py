@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from pissa_serve.actors.adapters.export import export_merged, export_peft
 from pissa_serve.actors.adapters.peft_import import read_peft_adapter
-from pissa_serve.actors.adapters.spec import FromCheckpoint, FromPeft, TenantSpec
+from pissa_serve.actors.adapters.spec import AdapterSpec, FromCheckpoint, FromPeft
 from pissa_serve.actors.formats.checkpoint_index import read_index
 from pissa_serve.actors.pissa.distributed import run_distributed
 from pissa_serve.actors.pissa.plan import plan_job
@@ -42,7 +42,7 @@ def trained(pool, tenant):
 
 def imported(pool, folder):
     adapter = read_peft_adapter(open_store(str(folder)), pool.stage.architecture, pool.base())
-    pool.create("a", TenantSpec(adapter.settings, "lora"), FromPeft(str(folder)))
+    pool.create("a", AdapterSpec(adapter.settings, "lora"), FromPeft(str(folder)))
     return joined(pool.forward("a", PROBE))
 
 
@@ -126,8 +126,8 @@ def test_an_adapter_that_would_be_misread_is_refused(change, reason, tmp_path):
 
 def from_the_job(pool, location):
     settings = read_index(open_store(location)).settings
-    pool.create("job", TenantSpec(settings, "pissa"), FromCheckpoint(location))
-    pool.create("pool", TenantSpec(settings, "pissa"))
+    pool.create("job", AdapterSpec(settings, "pissa"), FromCheckpoint(location))
+    pool.create("pool", AdapterSpec(settings, "pissa"))
     assert pool.forward("job", PROBE) == pool.forward(None, PROBE)
     for name in ("job", "pool"):
         pool.train(name, batch(1))
