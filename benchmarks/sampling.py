@@ -17,7 +17,7 @@ from benchmarks.local_trainer import local_trainer, random_batch
 from benchmarks.matrices import SMOLLM2
 from benchmarks.timing import in_turns, print_table
 from pissa_serve.actors.adapters.spec import AdapterSpec
-from pissa_serve.actors.training.orders import SampleWork
+from pissa_serve.actors.sampling.orders import SampleWork
 from pissa_serve.actors.training.trainer import Trainer
 from pissa_serve.clients.schemas.lora import LoraSettings
 from pissa_serve.clients.schemas.sampling import SampleRequest

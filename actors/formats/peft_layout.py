@@ -6,10 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pissa_serve.actors.formats.projection import Projection, select_projections
+from pissa_serve.actors.formats.projection import MIXTRAL_NAMES, Projection, select_projections
 from pissa_serve.actors.formats.source import ModelSource
 from pissa_serve.actors.formats.tensor_files import FLOAT_CODES, TensorSpec
-from pissa_serve.actors.models.architecture import MIXTRAL_NAMES
 from pissa_serve.clients.errors import InvalidRequestError
 from pissa_serve.clients.schemas.base import DType
 from pissa_serve.clients.schemas.init import ExpertFormat

@@ -7,6 +7,7 @@ from pissa_serve.clients.errors import InvalidRequestError
 from pissa_serve.clients.schemas.lora import LoraSettings
 
 HEAD = "lm_head"
+MIXTRAL_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 
 
 @dataclass(frozen=True, slots=True)

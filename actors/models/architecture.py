@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from pissa_serve.actors.formats.projection import HEAD, Projection, Stored
+from pissa_serve.actors.formats.projection import HEAD, MIXTRAL_NAMES, Projection, Stored
 from pissa_serve.actors.models.decoder_config import DecoderConfig, Experts
 from pissa_serve.clients.errors import ModelError
 
@@ -15,7 +15,6 @@ FINAL_NORM = "model.norm.weight"
 # The spellings that checkpoints use, from the original releases to transformers 5.
 _BLOCKS = ("mlp", "block_sparse_moe")
 _ROUTERS = ("gate.weight", "router.weight", "router.layer.weight")
-MIXTRAL_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 _SEPARATE_EXPERTS = (tuple(MIXTRAL_NAMES), tuple(MIXTRAL_NAMES.values()))
 _FUSED_EXPERTS = (("experts.gate_up_proj", "experts.down_proj"), ("input_linear.weight", "output_linear.weight"))
 

@@ -18,8 +18,8 @@ from pissa_serve.actors.models.megatron.stage import Stage
 from pissa_serve.actors.models.pipeline import run_forward
 from pissa_serve.actors.sampling.choosing import choose_tokens, draw
 from pissa_serve.actors.sampling.kv_cache import DecodeAttention, KVCache, PrefillAttention
+from pissa_serve.actors.sampling.orders import SampleWork
 from pissa_serve.actors.sampling.stopping import StopRules
-from pissa_serve.actors.training.orders import SampleWork
 from pissa_serve.clients.errors import InvalidRequestError, PissaError
 from pissa_serve.clients.schemas.sampling import Sample, SampleResult
 

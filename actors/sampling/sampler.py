@@ -7,14 +7,14 @@ from pissa_serve.actors.adapters.store import AdapterStore
 from pissa_serve.actors.models.megatron.stage import Stage
 from pissa_serve.actors.models.packing import fill
 from pissa_serve.actors.sampling.generation import Generation, advance
+from pissa_serve.actors.sampling.orders import SamplerSettings, SampleWork, sample_length
 from pissa_serve.actors.sampling.stopping import StopRules
-from pissa_serve.actors.training.orders import SampleWork, TrainerSettings, sample_length
 from pissa_serve.clients.errors import PissaError
 from pissa_serve.clients.schemas.sampling import SampleResult
 
 
 class Sampler:
-    def __init__(self, stage: Stage, store: AdapterStore, stops: StopRules, settings: TrainerSettings) -> None:
+    def __init__(self, stage: Stage, store: AdapterStore, stops: StopRules, settings: SamplerSettings) -> None:
         self._stage, self._store, self._stops, self._settings = stage, store, stops, settings
         self._generations: dict[str, Generation] = {}
 
@@ -52,5 +52,5 @@ class Sampler:
         loads: Counter[int] = Counter()
         for generation in self._generations.values() if self._settings.mixing else ():
             loads[generation.replica] += len(generation.live)
-        replica = min(range(self._settings.layout.dp), key=loads.__getitem__)
+        replica = min(range(self._stage.groups.dp.size()), key=loads.__getitem__)
         self._generations[work.id] = Generation(work, length, replica, self._stops)

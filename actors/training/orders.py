@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from pissa_serve.actors.models.vocabulary import check_ids
 from pissa_serve.clients.errors import InvalidRequestError
 from pissa_serve.clients.schemas.base import DType
 from pissa_serve.clients.schemas.layout import Layout
 from pissa_serve.clients.schemas.pools import Tier
-from pissa_serve.clients.schemas.sampling import SampleRequest
 from pissa_serve.clients.schemas.training import Datum, Loss
 
 
@@ -46,16 +46,6 @@ class Work:
 
 
 @dataclass(frozen=True)
-class SampleWork:
-    id: str
-    sampler: str | None
-    """A frozen adapter, or None for the bare base."""
-    request: SampleRequest
-    seed: int
-    """The request's own, or the one drawn for it."""
-
-
-@dataclass(frozen=True)
 class StoreStatus:
     """Bytes are what is reserved on each rank."""
 
@@ -75,27 +65,8 @@ def check_data(data: Sequence[Datum], loss: Loss, vocab_size: int, max_sequence_
             raise InvalidRequestError(
                 f"Datum {index} has {len(datum.tokens):,} tokens. This pool takes at most {max_sequence_tokens:,}."
             )
-        _check_ids(f"Datum {index}", (max(datum.tokens), max(datum.targets)), vocab_size)
+        check_ids(f"Datum {index}", (max(datum.tokens), max(datum.targets)), vocab_size)
         for name in ("logprobs", "advantages"):
             if (getattr(datum, name) is None) != (loss.name == "cross_entropy"):
                 verb = "does not use" if loss.name == "cross_entropy" else "needs"
                 raise InvalidRequestError(f"Datum {index}: the loss {loss.name} {verb} {name}.")
-
-
-def sample_length(request: SampleRequest, vocab_size: int, settings: TrainerSettings) -> int:
-    """Check a request and give the most tokens that each of its samples can reach, prompt included."""
-    _check_ids("The prompt", request.prompt, vocab_size)
-    _check_ids("The stop list", [each for each in request.stop if isinstance(each, int)], vocab_size)
-    room = min(settings.max_sequence_tokens, settings.cache_tokens // request.num_samples)
-    length = len(request.prompt) + (request.max_tokens or 1)
-    if length > room:
-        raise InvalidRequestError(
-            f"The prompt and its continuation need {length:,} tokens for each of {request.num_samples} samples. This "
-            f"pool takes {settings.max_sequence_tokens:,} for one and {settings.cache_tokens:,} for all together."
-        )
-    return length if request.max_tokens else room
-
-
-def _check_ids(what: str, ids: Sequence[int], vocab_size: int) -> None:
-    if ids and max(ids) >= vocab_size:
-        raise InvalidRequestError(f"{what} has the token {max(ids)}, but the vocabulary ends at {vocab_size - 1}.")

@@ -27,10 +27,11 @@ from pissa_serve.actors.models.architecture import Architecture
 from pissa_serve.actors.models.megatron.process_groups import join
 from pissa_serve.actors.models.megatron.stage import Stage
 from pissa_serve.actors.pissa.cache import PissaCache
+from pissa_serve.actors.sampling.orders import SampleWork
 from pissa_serve.actors.sampling.sampler import Sampler
 from pissa_serve.actors.sampling.stopping import StopRules
 from pissa_serve.actors.storage.store import open_store
-from pissa_serve.actors.training.orders import SampleWork, StoreStatus, TrainerSettings, Work, check_data
+from pissa_serve.actors.training.orders import StoreStatus, TrainerSettings, Work, check_data
 from pissa_serve.actors.training.passes import run_pass
 from pissa_serve.clients.errors import ArtifactError, InvalidRequestError, PissaError
 from pissa_serve.clients.schemas.lora import LoraSettings

@@ -7,8 +7,8 @@ from contextlib import suppress
 
 from pissa_serve.actors.adapters.spec import AdapterSpec, FromCheckpoint
 from pissa_serve.actors.formats.checkpoint_index import read_index
+from pissa_serve.actors.sampling.orders import SampleWork
 from pissa_serve.actors.storage.store import open_store
-from pissa_serve.actors.training.orders import SampleWork
 from pissa_serve.clients.errors import PissaError
 from pissa_serve.clients.schemas.sampling import SampleResult
 from pissa_serve.service.pools import meters

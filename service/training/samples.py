@@ -5,7 +5,7 @@ from datetime import timedelta
 
 from sqlalchemy.orm import Session
 
-from pissa_serve.actors.training.orders import sample_length
+from pissa_serve.actors.sampling.orders import sample_length
 from pissa_serve.clients.errors import InvalidRequestError
 from pissa_serve.clients.schemas.checkpoints import EXPORTS
 from pissa_serve.clients.schemas.pools import PoolRequest

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 from pissa_serve.actors.adapters.export import export_peft
 from pissa_serve.actors.adapters.spec import FromCheckpoint
 from pissa_serve.actors.sampling.choosing import choose_tokens
-from pissa_serve.actors.training.orders import SampleWork
+from pissa_serve.actors.sampling.orders import SampleWork
 from pissa_serve.clients.errors import InvalidRequestError, NotFoundError
 from pissa_serve.clients.schemas.sampling import SampleRequest
 from pissa_serve.clients.schemas.training import Datum
