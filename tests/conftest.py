@@ -1,6 +1,7 @@
 """Keeps all test traffic on loopback, and registers the shared fixtures."""
 
 import os
+from importlib.util import find_spec
 
 import pytest
 from hypothesis import settings
@@ -22,11 +23,16 @@ os.environ.pop("RAY_ADDRESS", None)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
 
-pytest_plugins = ["tests.s3", "tests.ray_cluster", "tests.postgres", "tests.pissa_server"]
+pytest_plugins = ["tests.s3"]
+# The ranks' own tests also run on a GPU machine that has none of the server's packages.
+if all(map(find_spec, ("ray", "sqlalchemy", "psutil", "pydantic_settings", "httpx"))):
+    pytest_plugins += ["tests.ray_cluster", "tests.postgres", "tests.pissa_server"]
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """With several workers, one gets all that needs the shared server, and the other tests stay with their file."""
+    if not config.pluginmanager.hasplugin("xdist"):
+        return
     for item in items:
         item.add_marker(pytest.mark.xdist_group("server" if "server" in item.fixturenames else item.path.stem))

@@ -1,6 +1,12 @@
 """What the test ranks' fork server imports once."""
 
-import peft  # noqa: F401
 import pytest  # noqa: F401
+import torch
+import torch._dynamo
 
-import pissa_serve.actors.training.trainer  # noqa: F401
+# A process that has started CUDA cannot be forked. megatron-core 0.21 starts it on import, and the optional GPU
+# libraries that PEFT and transformers look for may.
+if not torch.cuda.device_count():
+    import peft  # noqa: F401
+
+    import pissa_serve.actors.training.trainer  # noqa: F401

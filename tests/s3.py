@@ -43,10 +43,10 @@ def s3_client(tmp_path_factory):
 @contextmanager
 def running_minio(folder):
     """Starts the server, and gives a plain boto3 client for it."""
-    import boto3
-
     if (program := shutil.which("minio")) is None:
         missing("needs a MinIO server: `minio` is not on PATH")
+    import boto3
+
     settings = {
         "HOME": str(folder),
         "MINIO_ROOT_USER": ACCESS_KEY,
