@@ -1,10 +1,12 @@
 """Megatron's process groups, as one value that is passed around."""
 
 from dataclasses import dataclass
+from datetime import timedelta
 
 import torch
 from torch.distributed import ProcessGroup
 
+from pissa_serve.actors.distributed.timeout import collective_timeout
 from pissa_serve.actors.models import megatron  # noqa: F401  (prepares the process for Megatron)
 from pissa_serve.actors.models.layouts import Place
 from pissa_serve.clients.schemas.layout import Layout
@@ -33,6 +35,7 @@ def join(layout: Layout) -> Groups:
         expert_model_parallel_size=layout.ep,
         expert_tensor_parallel_size=layout.etp,
         create_gloo_process_groups=False,
+        distributed_timeout_minutes=collective_timeout() / timedelta(minutes=1),
     )
     device = torch.device("cpu")
     if torch.cuda.is_available():
