@@ -12,16 +12,26 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from pissa_serve.actors.distributed.memory import is_out_of_memory
 from pissa_serve.clients.errors import RankError
 
 Result = TypeVar("Result")
 
 STAGE_BYTES = 1 << 20
 _WELL, _FAILED, _BROKEN = range(3)
+_CUDA_LIBRARY_FAILURES = ("cusolver error", "CUBLAS_STATUS_ALLOC_FAILED")
 
 
 class AttemptFailedError(Exception):
     """Raised on all ranks when an attempt ran out of memory or its arithmetic failed on any of them."""
+
+
+def _may_pass_on_retry(error: Exception) -> bool:
+    """Exhausted memory and failed linear algebra. Any other error is a fault that a redo would only hide."""
+    if is_out_of_memory(error) or isinstance(error, torch.linalg.LinAlgError | FloatingPointError):
+        return True
+    # torch has no classes for these.
+    return isinstance(error, RuntimeError) and any(words in str(error) for words in _CUDA_LIBRARY_FAILURES)
 
 
 class Exchange:
@@ -45,13 +55,12 @@ class Exchange:
             result = work()
         except (AttemptFailedError, RankError):
             raise
-        except (RuntimeError, FloatingPointError) as error:
-            # torch reports exhausted memory and the failures of LAPACK, cuBLAS and cuSOLVER as RuntimeErrors.
+        except Exception as error:
+            if not _may_pass_on_retry(error):
+                self._vote(_BROKEN)
+                raise
             self._vote(_FAILED)
             raise AttemptFailedError(f"{type(error).__name__}: {error}") from error
-        except Exception:
-            self._vote(_BROKEN)
-            raise
         self.agree()
         return result
 

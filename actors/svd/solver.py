@@ -1,5 +1,6 @@
 """The top triplets of row-sharded matrices: the cheapest method first, then surer ones until the check passes."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -15,6 +16,8 @@ from pissa_serve.actors.svd.sizing import choose_route
 from pissa_serve.actors.svd.subspaces import full_subspace, gram_subspace, krylov_subspace
 from pissa_serve.actors.svd.triplets import Triplets
 from pissa_serve.clients.errors import InvalidRequestError, RankError
+
+logger = logging.getLogger(__name__)
 
 CPU = torch.device("cpu")
 CPU_BATCH_ELEMENTS = 1 << 16
@@ -52,6 +55,7 @@ class _Solver:
         except AttemptFailedError as error:
             if self.redoing and len(methods) == 1:
                 raise RankError(f"The decomposition failed on the CPU too ({error}).") from error
+            logger.warning("The solver failed on %s and tries again on the CPU (%s).", self.device, error)
         else:
             return [result or self.solve(shards[i : i + 1], methods[1:])[0] for i, result in enumerate(results)]
         # Outside the handler, so that the failed attempt's tensors are freed first.

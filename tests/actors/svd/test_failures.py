@@ -64,9 +64,24 @@ def test_all_ranks_redo_the_matrix(route, n, spike):
         best.check(triplets)
 
 
-def test_only_the_failed_matrix_is_redone():
-    with Fault(torch.OutOfMemoryError, [1]):
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [
+        (torch.OutOfMemoryError, "injected"),
+        (RuntimeError, "cusolver error: CUSOLVER_STATUS_INTERNAL_ERROR"),
+        (RuntimeError, "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+    ],
+)
+def test_only_the_failed_matrix_is_redone_and_a_warning_says_why(caplog, kind, message):
+    with Fault(lambda _: kind(message), [1]):
         assert top_triplets(random(2, 400, 100), RANK).routes == ("gram+cpu", "gram")
+    [warning] = caplog.records
+    assert warning.levelname == "WARNING" and message in warning.getMessage()
+
+
+def test_any_other_error_is_raised_at_once():
+    with Fault(RuntimeError, [1]), pytest.raises(RuntimeError, match="injected"):
+        top_triplets(random(1, 30, 20), RANK)
 
 
 def test_a_second_failure_moves_on_to_a_surer_method():
@@ -78,12 +93,14 @@ def test_a_second_failure_moves_on_to_a_surer_method():
 
 
 def _outcomes(kind):
-    with pytest.raises((RankError, KeyError)) as failure:
+    with pytest.raises((RankError, kind)) as failure:
         _solve(random(30, 20), Fault(kind, range(1, 1000)), victim=1)
     return failure.type, _solve(random(30, 20), Fault(), victim=1).routes
 
 
-@pytest.mark.parametrize(("kind", "raised"), [(torch.OutOfMemoryError, RankError), (KeyError, KeyError)])
+@pytest.mark.parametrize(
+    ("kind", "raised"), [(torch.OutOfMemoryError, RankError), (KeyError, KeyError), (RuntimeError, RuntimeError)]
+)
 def test_a_lasting_failure_raises_on_all_ranks_and_leaves_the_group_usable(kind, raised):
     assert run_ranks(2, _outcomes, kind) == [(RankError, ("gram",)), (raised, ("gram",))]
 
