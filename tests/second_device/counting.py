@@ -3,8 +3,10 @@
 from collections import Counter
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 
 import torch
+from torch._C import DispatchKey
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -93,15 +95,21 @@ def _is_one_kernel(left, right, offsets):
     return left.dtype == right.dtype == torch.bfloat16 and groups < 1024 and all(size % 16 == 0 for size in strides)
 
 
+@cache
+def _is_composite(func):
+    has_kernel = func.has_kernel_for_dispatch_key
+    is_built_from_others = func.namespace == "aten" and has_kernel(DispatchKey.CompositeImplicitAutograd)
+    return is_built_from_others and not has_kernel(DispatchKey.CPU)
+
+
 class BasicOperations(TorchDispatchMode):
     """Sees the same operations with and without `inference_mode`, in which torch would not take composites apart."""
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        composite, has_kernel = torch._C.DispatchKey.CompositeImplicitAutograd, func.has_kernel_for_dispatch_key
         with torch._C.DisableTorchFunction():
-            if func.namespace == "aten" and has_kernel(composite) and not has_kernel(torch._C.DispatchKey.CPU):
+            if _is_composite(func):
                 with self:
-                    return func._op_dk(composite, *args, **kwargs or {})
+                    return func._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs or {})
             return self.run(func, args, kwargs or {})
 
 
