@@ -110,6 +110,9 @@ class Exchange:
     def _transfer(self, tensor: Tensor, collective: Callable[[Tensor], object]) -> None:
         stage = self._stage.view(tensor.dtype)
         try:
+            if tensor.is_cuda and stage.is_cuda:
+                collective(tensor)
+                return
             for piece in tensor.view(-1).split(len(stage)):
                 staged = stage[: len(piece)].copy_(piece)
                 collective(staged)

@@ -8,8 +8,8 @@ from pissa_serve.actors.svd.tolerances import accepted
 from pissa_serve.actors.svd.triplets import Triplets
 
 
-def extract(rows: Rows, subspace: Tensor, route: str) -> list[Triplets | None]:
-    """Each matrix's best triplets within a subspace [batch, n, r], or None where they fail the check."""
+def extract(rows: Rows, subspace: Tensor, route: str) -> tuple[Triplets, list[int]]:
+    """Each matrix's best triplets within a subspace [batch, n, r], and the matrices whose triplets fail the check."""
     u, s, v = _rayleigh_ritz(rows, subspace)
     # W·v = σ·u holds by construction, so the other half of the definition is the one to test.
     image, total = rows.transposed_times(u), rows.squared_norm()
@@ -24,9 +24,9 @@ def extract(rows: Rows, subspace: Tensor, route: str) -> list[Triplets | None]:
         return [torch.stack([energy, error, accepted(residuals, values).double()])]
 
     energy, error, passed = rows.exchange.from_leader(judge, total, (3, rows.batch))[0].cpu()
-    fields = [field.float().cpu() for field in (u, s.cpu() * rows.unit.unsqueeze(1), v, energy, error)]
-    u, s, v, energy, error = (field.unsqueeze(1) for field in fields)
-    return [Triplets(u[i], s[i], v[i], energy[i], error[i], (route,)) if passed[i] else None for i in range(rows.batch)]
+    u, s, v, energy, error = (field.float().cpu() for field in (u, s.cpu() * rows.unit.unsqueeze(1), v, energy, error))
+    failed = [index for index, passes in enumerate(passed.tolist()) if not passes]
+    return Triplets(u, s, v, energy, error, (route,) * rows.batch), failed
 
 
 def _rayleigh_ritz(rows: Rows, subspace: Tensor) -> tuple[Tensor, Tensor, Tensor]:

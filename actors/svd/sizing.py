@@ -6,6 +6,16 @@ CONVERTED_ELEMENTS = 1 << 20
 """On a CPU, a shard up to this size is converted to the working precision once; a larger one, block by block."""
 SPARE_VECTORS = 16
 """The Gram route iterates on this many more vectors than it needs, which widens the gap that it converges by."""
+CPU_BATCH_ELEMENTS = 1 << 16
+GPU_BATCH_ELEMENTS = 1 << 28
+"""A GiB in fp32: room for 128 experts of 2048×768."""
+GPU_BATCH_COLUMNS = 2048
+"""Up to this width a GPU takes a batch through the Gram route, since the Krylov route goes matrix by matrix."""
+
+
+def batch_size(m_local: int, n: int, on_gpus: bool) -> int:
+    """How many matrices the Gram route solves at once."""
+    return max(1, (GPU_BATCH_ELEMENTS if on_gpus else CPU_BATCH_ELEMENTS) // (max(m_local, n) * n))
 
 
 def krylov_dimension(rank: int) -> int:
@@ -13,9 +23,9 @@ def krylov_dimension(rank: int) -> int:
     return 6 * rank + 128
 
 
-def choose_route(n: int, rank: int) -> Literal["gram", "krylov"]:
+def choose_route(n: int, rank: int, gpu_batch: bool = False) -> Literal["gram", "krylov"]:
     """Forming WᵀW costs about as much as n/3 Krylov vectors, and a small one also saves many round trips."""
-    return "gram" if n <= max(1024, 3 * krylov_dimension(rank)) else "krylov"
+    return "gram" if n <= max(GPU_BATCH_COLUMNS if gpu_batch else 1024, 3 * krylov_dimension(rank)) else "krylov"
 
 
 def needs_all_eigenvectors(n: int, rank: int) -> bool:

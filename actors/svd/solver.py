@@ -11,8 +11,9 @@ from torch import Tensor
 from pissa_serve.actors.svd.exchange import AttemptFailedError, Exchange
 from pissa_serve.actors.svd.extraction import extract
 from pissa_serve.actors.svd.precision import exact_products
+from pissa_serve.actors.svd.results import Results
 from pissa_serve.actors.svd.rows import Rows
-from pissa_serve.actors.svd.sizing import choose_route
+from pissa_serve.actors.svd.sizing import batch_size, choose_route
 from pissa_serve.actors.svd.subspaces import full_subspace, gram_subspace, krylov_subspace
 from pissa_serve.actors.svd.triplets import Triplets
 from pissa_serve.clients.errors import InvalidRequestError, RankError
@@ -20,8 +21,6 @@ from pissa_serve.clients.errors import InvalidRequestError, RankError
 logger = logging.getLogger(__name__)
 
 CPU = torch.device("cpu")
-CPU_BATCH_ELEMENTS = 1 << 16
-GPU_BATCH_ELEMENTS = 1 << 26
 
 
 @dataclass(frozen=True)
@@ -40,34 +39,59 @@ _METHODS = {
 
 @dataclass(frozen=True)
 class _Solver:
+    shards: Tensor
+    results: Results
     exchange: Exchange
     heights: list[int]
     rank: int
     seed: int
     device: torch.device
+    on_gpus: bool
     redoing: bool = False
 
-    def solve(self, shards: Tensor, methods: tuple[_Method, ...]) -> list[Triplets]:
+    def solve(self, indices: list[int], methods: tuple[_Method, ...]) -> None:
+        """Solve these matrices of the shards together, by the first method that each passes."""
         if not methods:
             raise RankError("Even a full SVD in fp64 left a residual above the tolerance.")
         try:
-            results = self.exchange.attempt(lambda: self._attempt(shards, methods[0]))
+            failed = self.exchange.attempt(lambda: self._attempt(indices, methods[0]))
         except AttemptFailedError as error:
             if self.redoing and len(methods) == 1:
                 raise RankError(f"The decomposition failed on the CPU too ({error}).") from error
-            logger.warning("The solver failed on %s and tries again on the CPU (%s).", self.device, error)
+            reason = str(error)
         else:
-            return [result or self.solve(shards[i : i + 1], methods[1:])[0] for i, result in enumerate(results)]
-        # Outside the handler, so that the failed attempt's tensors are freed first.
-        on_cpu, remaining = replace(self, device=CPU, redoing=True), methods[1:] if self.redoing else methods
-        return [on_cpu.solve(shard, remaining)[0] for shard in shards.split(1)]
+            # A surer method needs more memory, which a CPU's estimate allows only for one matrix.
+            for again in _pieces(failed, len(indices) if self.on_gpus else 1):
+                self.solve(again, methods[1:])
+            return
+        self._redo(indices, methods, reason)  # outside the handler, so that the attempt's tensors are freed first
 
-    def _attempt(self, shards: Tensor, method: _Method) -> list[Triplets | None]:
+    def _redo(self, indices: list[int], methods: tuple[_Method, ...], reason: str) -> None:
+        if self.on_gpus and len(indices) > 1:
+            logger.info("The solver failed on a batch of %d and tries its halves (%s).", len(indices), reason)
+            for half in _pieces(indices, -(-len(indices) // 2)):
+                self.solve(half, methods)
+            return
+        logger.warning("The solver failed on %s and tries again on the CPU (%s).", self.device, reason)
+        on_cpu = replace(self, device=CPU, on_gpus=False, redoing=True)
+        for index in indices:
+            on_cpu.solve([index], methods[1:] if self.redoing else methods)
+
+    def _attempt(self, indices: list[int], method: _Method) -> list[int]:
+        """Store the matrices' triplets, and return those of the matrices that need a surer method."""
+        first, end = indices[0], indices[-1] + 1
+        shards = self.shards[first:end] if end - first == len(indices) else self.shards[indices]
         rows = Rows(shards, self.heights, self.exchange, self.device, method.dtype)
         subspace = method.subspace(rows, self.rank, self.seed)
         if subspace is None:
-            return [None] * len(shards)
-        return extract(rows, subspace, method.name + ("+cpu" if self.redoing else ""))
+            return indices
+        found, failed = extract(rows, subspace, method.name + ("+cpu" if self.redoing else ""))
+        self.results.put(indices, found)
+        return [indices[position] for position in failed]
+
+
+def _pieces(indices: list[int], size: int) -> list[list[int]]:
+    return [indices[start : start + size] for start in range(0, len(indices), size)]
 
 
 def top_triplets(
@@ -87,22 +111,17 @@ def top_triplets(
     exchange = Exchange(group, device)
     heights, on_gpus = _survey(shards, rank, device, exchange)
     batch, height, n = shards.shape
-    route = choose_route(n, rank)
-    elements = GPU_BATCH_ELEMENTS if on_gpus else CPU_BATCH_ELEMENTS
-    together = max(1, elements // (max(*heights, n) * n)) if route == "gram" else 1
-    solver = _Solver(exchange, heights, rank, seed % 2**63, device)
-
-    shapes = (height, rank), (rank,), (n, rank), (), ()
-    u, s, v, energy, error = (torch.empty(batch, *shape, dtype=torch.float32) for shape in shapes)
-    routes: list[str] = []
+    route = choose_route(n, rank, gpu_batch=on_gpus and batch > 1)
+    together = batch_size(max(heights), n, on_gpus) if route == "gram" else 1
+    results = Results(batch, height, n, rank)
+    solver = _Solver(shards, results, exchange, heights, rank, seed % 2**63, device, on_gpus)
     with torch.inference_mode(), exact_products(device):
-        for start in range(0, batch, together):
-            for i, one in enumerate(solver.solve(shards[start : start + together], _METHODS[route]), start):
-                u[i], s[i], v[i], energy[i], error[i] = one.u[0], one.s[0], one.v[0], one.energy[0], one.error[0]
-                routes += one.routes
-    if not s.isfinite().all():
+        for indices in _pieces(list(range(batch)), together):
+            solver.solve(indices, _METHODS[route])
+    triplets = results.triplets()
+    if not triplets.s.isfinite().all():
         raise InvalidRequestError("A matrix's largest singular value is beyond the range of float32.")
-    return Triplets(u, s, v, energy, error, tuple(routes))
+    return triplets
 
 
 def _survey(shards: Tensor, rank: int, device: torch.device, exchange: Exchange) -> tuple[list[int], bool]:

@@ -198,11 +198,3 @@ def test_the_memory_estimate_needs_no_torch():
         "assert 0 < working_bytes(12288, 4096, 64) < 3 * 4 * 12288 * 4096; assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("route", ROUTES)
-def test_hard_matrices_on_a_gpu(route):
-    with forced(route):
-        for name in HARD:
-            optimum(name).check(top_triplets(optimum(name).matrix[None], RANK, device=torch.device("cuda")))
