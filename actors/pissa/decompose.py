@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 
 import torch
 import torch.distributed as dist
@@ -38,7 +39,7 @@ class Decomposer:
     def run(self, task: Task, store: ObjectStore) -> Receipt | None:
         """Collective. The team's first rank writes the shard and gets its receipt."""
         if self._member:
-            for batch in task.batches:
+            for batch in self._batches(task):
                 self._solve(batch)
             return None
         records: list[MatrixRecord] = []
@@ -58,7 +59,7 @@ class Decomposer:
     def stream(self, task: Task) -> Iterator[tuple[Factors, MatrixRecord]]:
         """Collective. Every member gets the whole factors of `task.projections`, solved a batch at a time."""
         dtype = getattr(torch, self.settings.adapter_dtype)
-        for batch in task.batches:
+        for batch in self._batches(task):
             triplets, left, right = self._solve(batch)
             report_progress(len(batch.projections))
             for index, p in enumerate(batch.projections):
@@ -74,6 +75,9 @@ class Decomposer:
     @property
     def _members(self) -> int:
         return 1 if self.group is None else self.group.size()
+
+    def _batches(self, task: Task) -> tuple[Batch, ...]:
+        return task.batches if self.device.type == "cpu" else task.gpu_batches
 
     def _solve(self, batch: Batch) -> tuple[Triplets, Tensor, Tensor]:
         """Whole factors of the matrices with their long side first: left [batch, m, r] and right [batch, r, n]."""
@@ -95,17 +99,28 @@ class Decomposer:
         """This rank's part of each matrix's long side, as [batch, m_local, n]."""
         first = batch.projections[0]
         features = (range(first.out_features), span) if _is_wide(first) else (span, range(first.in_features))
-        slices = [self.weights.read(p.stored.tensor, p.stored.region(*features)) for p in batch.projections]
-        faulty = torch.tensor([not is_finite(part) for part in slices], dtype=torch.int32, device=self.device)
+        slices = (self.weights.read(p.stored.tensor, p.stored.region(*features)) for p in batch.projections)
+        stack = _stacked(slices, len(batch.projections))
+        faulty = torch.tensor([not is_finite(part) for part in stack], dtype=torch.int32, device=self.device)
         if self.group is not None:
             dist.all_reduce(faulty, group=self.group)
         if faulty.any():
             raise not_finite(batch.projections[int(faulty.nonzero()[0])].stored.tensor)
-        stack = slices[0][None] if len(slices) == 1 else torch.stack(slices)
         return stack.mT if _is_wide(first) != first.stored.transposed else stack
 
     def _join_rows(self, left: Tensor, rows: int) -> Tensor:
         return left if self.group is None else join_shares(left.to(self.device), rows, self.group, 1).cpu()
+
+
+def _stacked(slices: Iterator[Tensor], count: int) -> Tensor:
+    """Like `torch.stack`, without holding every slice twice."""
+    first = next(slices)
+    if count == 1:
+        return first[None]
+    stack = first.new_empty(count, *first.shape)
+    for target, part in zip(stack, chain([first], slices), strict=True):
+        target.copy_(part)
+    return stack
 
 
 def _is_wide(projection: Projection) -> bool:

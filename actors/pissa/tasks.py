@@ -13,11 +13,12 @@ from pissa_serve.actors.formats.tensor_files import ITEM_BYTES
 from pissa_serve.actors.models.architecture import Architecture
 from pissa_serve.actors.models.layouts import Place
 from pissa_serve.actors.svd import working_bytes
+from pissa_serve.actors.svd.sizing import batch_size
 from pissa_serve.clients.schemas.layout import Layout
 from pissa_serve.clients.schemas.lora import LoraSettings
 
 BATCH_BYTES = 64 * 2**20
-"""The working memory of a batch, unless a single matrix needs more."""
+"""The working memory of a batch on a CPU, unless a single matrix needs more."""
 
 Key = TypeVar("Key")
 Team = tuple[int, ...]
@@ -30,6 +31,7 @@ class Batch:
 
     projections: tuple[Projection, ...]
     peak_bytes: int
+    """If it is solved on a CPU."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class Task:
     shard: str
     team: Team
     batches: tuple[Batch, ...]
+    gpu_batches: tuple[Batch, ...]
+    """The same matrices in the same order, in batches that fill a GPU."""
 
     @property
     def projections(self) -> list[Projection]:
@@ -71,7 +75,9 @@ def plan_tasks(
         owners = deal({number: sum(map(_cost, piece)) for number, piece in enumerate(pieces)}, len(teams))
         for number, piece in enumerate(pieces):
             team = teams[owners[number]]
-            tasks.append(Task(shard_name(len(tasks)), team, tuple(_batches(piece, settings, source, len(team)))))
+            on_cpus = tuple(_batches(piece, settings, source, len(team), on_gpus=False))
+            on_gpus = tuple(_batches(piece, settings, source, len(team), on_gpus=True))
+            tasks.append(Task(shard_name(len(tasks)), team, on_cpus, on_gpus))
     return tuple(tasks)
 
 
@@ -109,7 +115,7 @@ def _cost(projection: Projection) -> int:
 
 
 def _batches(
-    projections: Sequence[Projection], settings: LoraSettings, source: ModelSource, team_size: int
+    projections: Sequence[Projection], settings: LoraSettings, source: ModelSource, team_size: int, on_gpus: bool
 ) -> Iterator[Batch]:
     alike = defaultdict(list)
     for p in projections:
@@ -118,7 +124,7 @@ def _batches(
     for (*shape, rank, dtype, _), group in alike.items():
         rows, columns = -(-max(shape) // team_size), min(shape)
         each = rows * columns * ITEM_BYTES[dtype] + working_bytes(rows, columns, rank)
-        size = max(1, BATCH_BYTES // each)
+        size = batch_size(rows, columns, on_gpus) if on_gpus else max(1, BATCH_BYTES // each)
         for start in range(0, len(group), size):
             members = tuple(group[start : start + size])
             yield Batch(members, each * len(members))

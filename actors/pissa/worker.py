@@ -16,6 +16,7 @@ from pissa_serve.actors.pissa.decompose import Decomposer
 from pissa_serve.actors.pissa.plan import ADAPTER, ADAPTER_KEY, CHECKPOINT, RESIDUAL, InitPlan
 from pissa_serve.actors.pissa.verify import Probe, verify
 from pissa_serve.actors.pissa.workspace import Receipt, Workspace
+from pissa_serve.actors.svd.precision import exact_products
 from pissa_serve.clients.errors import StorageError
 from pissa_serve.clients.schemas.base import DType
 from pissa_serve.clients.schemas.manifest import Verification
@@ -30,6 +31,9 @@ class InitWorker:
     def __init__(self, plan: InitPlan) -> None:
         self._plan = plan
         self._rank = dist.get_rank()
+        self._device = torch.device("cpu")
+        if torch.cuda.is_available():
+            self._device = torch.device("cuda", torch.cuda.current_device())
         self._store = plan.open_output()
         self._workspace = Workspace(self._store)
         if self._workspace.unfinished_job() is None:
@@ -55,14 +59,13 @@ class InitWorker:
 
     def decompose(self, keys: Collection[str]) -> None:
         """All ranks go through the tasks in one order, so teams that overlap cannot wait for each other for ever."""
-        device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
         for key, task in self._plan.shard_keys().items():
             if key not in keys or self._rank not in task.team:
                 continue
             group = None
             if self._groups is not None and len(task.team) > 1:
                 group = self._groups.tp if task.projections[0].expert is None else self._groups.etp
-            decomposer = Decomposer(self._weights, self._plan.settings, group, device)
+            decomposer = Decomposer(self._weights, self._plan.settings, group, self._device)
             if receipt := decomposer.run(task, self._store.at(CHECKPOINT)):
                 self._workspace.add_receipt(key, receipt)
 
@@ -91,7 +94,9 @@ class InitWorker:
         folder = self._store.at(RESIDUAL)
         entries = {name: entry for file in plan.residual.files for name, entry in read_header(folder, file).items()}
         written = self._probe(TensorReader(folder, entries), AdapterReader(self._store.at(ADAPTER), plan.adapter))
-        return verify(plan, self._probe(self._weights, None), written, "megatron" if self._groups else "transformers")
+        source = self._probe(self._weights, None)
+        with exact_products(self._device):  # TF32's rounding alone is far above the limit for fp32
+            return verify(plan, source, written, "megatron" if self._groups else "transformers")
 
     def _probe(self, weights: TensorReader, adapter: AdapterReader | None) -> Probe:
         plan, groups = self._plan, self._groups
