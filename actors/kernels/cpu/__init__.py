@@ -1,0 +1,1 @@
+"""The leaves for CPUs, on torch."""
