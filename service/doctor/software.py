@@ -16,13 +16,15 @@ from pissa_serve.service.doctor.finding import Finding
 SHOWN = ("torch", "megatron-core", "ray", "transformers")
 # In a process of its own, since a broken CUDA library can crash whoever imports it.
 _PROBE = """
-import importlib.util, json, torch
+import importlib.util, json, os, shutil, torch
 import pissa_serve.actors.training.trainer
 gpus = [torch.cuda.get_device_name(n) for n in range(torch.cuda.device_count())]
 engine = bool(gpus and importlib.util.find_spec("transformer_engine"))
 if engine:
     import transformer_engine.pytorch
-print(json.dumps({"cuda": torch.version.cuda, "gpus": gpus, "engine": engine}))
+compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+triton = bool(compiler and importlib.util.find_spec("triton"))
+print(json.dumps({"cuda": torch.version.cuda, "gpus": gpus, "engine": engine, "triton": triton}))
 """
 
 
@@ -71,7 +73,7 @@ def judge_devices(seen: dict[str, Any], driver_gpus: int) -> Finding:
     if not seen["gpus"]:
         return Finding("ok", "Devices", f"No GPU. Ranks run on {usable_cores()} CPU cores, over gloo.")
     gpus = f"{len(seen['gpus'])} × {' or '.join(dict.fromkeys(seen['gpus']))}"
-    if not seen["engine"]:
-        remedy = "For its kernels: pip install --no-build-isolation 'transformer-engine[pytorch]'"
-        return Finding("warning", "Devices", f"{gpus}, without Transformer Engine.", remedy)
-    return Finding("ok", "Devices", f"{gpus}, with Transformer Engine.")
+    if not seen["triton"]:
+        remedy = "Install gcc, and the release of triton that this torch asks for."
+        return Finding("problem", "Devices", f"{gpus}, but the kernels need Triton and a C compiler.", remedy)
+    return Finding("ok", "Devices", f"{gpus}, {'with' if seen['engine'] else 'without'} Transformer Engine.")

@@ -58,14 +58,14 @@ def test_missing_and_old_packages_are_named_with_the_command():
 
 
 @pytest.mark.parametrize(
-    ("cuda", "gpus", "engine", "verdict", "remedy"),
+    ("cuda", "gpus", "triton", "verdict", "remedy"),
     [
         (None, [], False, "problem", "built for CPUs"),
         ("13.0", [], False, "problem", "NVIDIA driver"),
-        ("13.0", ["H100"] * 2, False, "warning", "transformer-engine"),
+        ("13.0", ["H100"] * 2, False, "problem", "triton"),
         ("13.0", ["H100"] * 2, True, "ok", ""),
     ],
 )
-def test_torch_must_see_the_drivers_gpus(cuda, gpus, engine, verdict, remedy):
-    finding = software.judge_devices({"cuda": cuda, "gpus": gpus, "engine": engine}, driver_gpus=2)
+def test_torch_must_see_the_drivers_gpus(cuda, gpus, triton, verdict, remedy):
+    finding = software.judge_devices({"cuda": cuda, "gpus": gpus, "engine": False, "triton": triton}, driver_gpus=2)
     assert finding.verdict == verdict and remedy in finding.remedy
