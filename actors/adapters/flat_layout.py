@@ -1,77 +1,118 @@
 """Where each of an adapter's local factors lies in one flat buffer."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import itertools
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from pissa_serve.actors.formats.projection import Projection
-from pissa_serve.actors.models.adapting import part_columns
+from pissa_serve.actors.kernels.factors import A, B, site_places
 from pissa_serve.actors.models.geometry import Shard, Site
 from pissa_serve.clients.schemas.lora import LoraSettings
 
 ALIGNMENT = 1024
 """Each region is a multiple of this long."""
+FACTOR_ALIGNMENT = 8
+"""Each factor begins at a multiple of this, so that a GPU can read it 16 bytes at a time."""
 
 
 @dataclass(frozen=True, slots=True)
 class Slot:
-    """The targeted projections of one site."""
+    """The factors of one shard. An expert that is not targeted beside one that is has factors that stay zero."""
 
-    shards: Sequence[Shard]
-    columns: Sequence[tuple[slice, slice]]
+    site: Site
+    shard: Shard
     rank: int
-    a_offset: int
-    b_offset: int
+    offsets: tuple[int, int]
+    """Of A and B."""
 
-    def views(self, flat: Tensor) -> tuple[Tensor, Tensor]:
-        """A [parts, r, in], and Bᵀ [r, the parts' outputs side by side]."""
-        inputs, outputs = len(self.shards[0].inputs), self.columns[-1][1].stop
-        a = flat.as_strided((len(self.shards), self.rank, inputs), (self.rank * inputs, inputs, 1), self.a_offset)
-        return a, flat.as_strided((self.rank, outputs), (outputs, 1), self.b_offset)
+    def view(self, flat: Tensor, factor: int, origin: int = 0) -> Tensor:
+        """A [experts, r, in] or Bᵀ [experts, r, out], where `flat` holds the layout's elements from `origin` on."""
+        shape = _shape(self.site, self.shard, self.rank, factor)
+        start = self.offsets[factor] - origin
+        return flat[start : start + shape.numel()].view(shape)
 
 
 @dataclass(frozen=True)
 class Region:
-    """Factors that are spread over the ranks in the same way."""
+    """Factors that are spread over the ranks in the same way: first the As, then the Bs."""
 
     elements: slice
+    first_b: int
     experts: bool
     replicated: bool
     """Whether each tensor-parallel rank holds the whole factor, and so computes only a part of its gradient."""
 
 
-class FlatLayout:
-    """With one buffer, a swap is one copy, a step one fused call and a gradient reduction a few collectives."""
+@dataclass(frozen=True)
+class Section:
+    """The dense factors, or those of routed experts. Their products may differ in dtype."""
 
-    def __init__(
-        self, sites: Iterable[Site], projections: Iterable[Projection], settings: LoraSettings, widen: int = 1
-    ) -> None:
-        """`widen` multiplies every rank."""
-        names = {projection.name for projection in projections}
-        targeted = {site: found for site in sites if (found := [s for s in site.shards if s.projection.name in names])}
-        ranks = {site: widen * shards[0].projection.rank_under(settings) for site, shards in targeted.items()}
-        offsets: dict[tuple[Site, str], int] = {}
+    elements: slice
+    experts: bool
+    places: Tensor
+    """Where its factors lie within it, as `FactorTable` takes them."""
+
+
+class FlatLayout:
+    """With one buffer, a swap or a save is one copy, a step one fused call and a gradient reduction a few collectives.
+
+    The ranks of a tensor-parallel group have the same offsets.
+    """
+
+    def __init__(self, sites: Collection[Site], projections: Iterable[Projection], settings: LoraSettings) -> None:
+        self._names = {projection.name for projection in projections}
+        targeted = [
+            (site, shard, shard.projections[0].rank_under(settings))
+            for site in sites
+            for shard in site.shards
+            if any(projection.name in self._names for projection in shard.projections)
+        ]
+        offsets: dict[tuple[Shard, int], int] = {}
         self.regions: list[Region] = []
         self.size = 0
-        for experts, replicated in ((False, True), (False, False), (True, True), (True, False)):
-            start = self.size
-            for site, shards in targeted.items():
-                if site.is_expert == experts:
-                    factor = "b" if site.splits_inputs == replicated else "a"
-                    offsets[site, factor] = self.size
-                    self.size += ranks[site] * sum(len(s.inputs if factor == "a" else s.outputs) for s in shards)
+        for experts, replicated in itertools.product((False, True), (True, False)):
+            starts = []
+            for factor in (A, B):
+                starts.append(self.size)
+                for site, shard, rank in targeted:
+                    if site.is_expert == experts and is_replicated(site, factor) == replicated:
+                        offsets[shard, factor] = self.size
+                        self.size += _shape(site, shard, rank, factor).numel()
+                        self.size += -self.size % FACTOR_ALIGNMENT
             self.size += -self.size % ALIGNMENT
-            if self.size > start:
-                self.regions.append(Region(slice(start, self.size), experts, replicated))
-        self.slots = {
-            site: Slot(shards, part_columns(shards), ranks[site], offsets[site, "a"], offsets[site, "b"])
-            for site, shards in targeted.items()
-        }
+            if self.size > starts[A]:
+                self.regions.append(Region(slice(starts[A], self.size), starts[B], experts, replicated))
+        self.slots = {s: Slot(site, s, rank, (offsets[s, A], offsets[s, B])) for site, s, rank in targeted}
+        self.sections = [
+            self._section(sites, list(regions)) for _, regions in itertools.groupby(self.regions, lambda r: r.experts)
+        ]
 
-    def factors(self, flat: Tensor) -> Iterator[tuple[Site, Shard, Tensor, Tensor]]:
-        """Each projection's local A [r, in] and B [out, r], as views."""
-        for site, slot in self.slots.items():
-            a, b = slot.views(flat)
-            for part, (shard, (_, columns)) in enumerate(zip(slot.shards, slot.columns, strict=True)):
-                yield site, shard, a[part], b[:, columns].T
+    def targets(self, slot: Slot) -> Iterator[tuple[int, Projection]]:
+        """The slot's targeted projections, each with its position among the experts."""
+        return ((index, p) for index, p in enumerate(slot.shard.projections) if p.name in self._names)
+
+    def factors(self, flat: Tensor) -> Iterator[tuple[Projection, Shard, Tensor, Tensor]]:
+        """Each targeted projection's local A [r, in] and B [out, r], as views."""
+        for shard, slot in self.slots.items():
+            a, b = slot.view(flat, A), slot.view(flat, B)[:, :, : len(shard.outputs)].mT
+            for index, projection in self.targets(slot):
+                yield projection, shard, a[index], b[index]
+
+    def _section(self, sites: Iterable[Site], regions: list[Region]) -> Section:
+        start, experts, places = regions[0].elements.start, regions[0].experts, []
+        for site in sites:
+            slots = [self.slots.get(shard) if site.is_expert == experts else None for shard in site.shards]
+            a, b = ([slot.offsets[factor] - start if slot else 0 for slot in slots] for factor in (A, B))
+            places.append(site_places(a, b, [slot.rank if slot else 0 for slot in slots]))
+        return Section(slice(start, regions[-1].elements.stop), experts, torch.stack(places))
+
+
+def is_replicated(site: Site, factor: int) -> bool:
+    return site.splits_inputs == (factor == B)
+
+
+def _shape(site: Site, shard: Shard, rank: int, factor: int) -> torch.Size:
+    return torch.Size((site.experts, rank, len(shard.inputs) if factor == A else shard.width))

@@ -1,4 +1,7 @@
-"""Build a new tenant's tensors: fresh, from a checkpoint, from a PEFT adapter, or frozen from another tenant."""
+"""Build a new adapter's tensors: fresh, from a checkpoint or from a PEFT adapter.
+
+They are put together in host memory, projection by projection, and go to the device as whole buffers.
+"""
 
 import functools
 import hashlib
@@ -14,34 +17,40 @@ from pissa_serve.actors.formats.checkpoint import CheckpointReader, Factors
 from pissa_serve.actors.formats.projection import HEAD, Projection
 from pissa_serve.actors.pissa.cache import PissaCache
 
-State = dict[str, Tensor]
+Tensors = dict[str, Tensor]
+"""Those of an adapter's tensors that are not zero."""
 
 
-def blank(spec: AdapterSpec, layout: FlatLayout, device: torch.device) -> State:
-    return {name: torch.zeros(shape, device=device) for name, shape in inventory(spec, layout.size, False).items()}
+def on_device(given: Tensors, spec: AdapterSpec, layout: FlatLayout, frozen: bool, device: torch.device) -> Tensors:
+    shapes = inventory(spec, layout.size, False)
+    if frozen:
+        unused = {name: torch.zeros(()).expand(shape) for name, shape in shapes.items()}
+        return {"weight": AdapterState(spec, layout, unused | given).frozen_copy()["weight"].to(device)}
+    zeros = {name: torch.zeros(shape, device=device) for name, shape in shapes.items() if name not in given}
+    return zeros | {name: tensor.to(device) for name, tensor in given.items()}
 
 
-def fill(flat: Tensor, layout: FlatLayout, factors: Callable[[Projection], Factors]) -> None:
-    """Copy this rank's parts of whole factors into a flat buffer."""
-    for _, shard, *views in layout.factors(flat):
-        for view, piece in zip(views, shard.cut(*factors(shard.projection)), strict=True):
+def filled(layout: FlatLayout, factors: Callable[[Projection], Factors]) -> Tensor:
+    """A flat buffer with this rank's parts of whole factors."""
+    flat = torch.zeros(layout.size)
+    for projection, shard, *views in layout.factors(flat):
+        for view, piece in zip(views, shard.cut(*factors(projection)), strict=True):
             view.copy_(piece)
+    return flat
 
 
-def fresh(spec: AdapterSpec, layout: FlatLayout, device: torch.device, cache: PissaCache) -> State:
-    """The output head always starts as plain LoRA, which for a PiSSA tenant means starting factors of zero."""
-    state = blank(spec, layout, device)
-    plain = []
-    for _, shard, a, b in layout.factors(state["weight"]):
-        if spec.init == "pissa" and shard.projection.name != HEAD:
-            cache.copy_into(shard.projection, spec.settings.scale, a, b)
+def fresh(spec: AdapterSpec, layout: FlatLayout, cache: PissaCache) -> Tensors:
+    """The output head always starts as plain LoRA, which for a PiSSA adapter means starting factors of zero."""
+    weight, plain = torch.zeros(layout.size), []
+    for projection, shard, a, b in layout.factors(weight):
+        if spec.init == "pissa" and projection.name != HEAD:
+            cache.copy_into(projection, spec.settings.scale, a, b)
         else:
-            plain.append((shard, a))
-    if "start" in state:
-        state["start"].copy_(state["weight"])
-    for shard, a in plain:
-        a.copy_(random_a(shard.projection, len(a), spec.seed)[:, shard.inputs.start : shard.inputs.stop])
-    return state
+            plain.append((projection, shard.inputs, a))
+    tensors = {"weight": weight, "start": weight.clone()} if spec.init == "pissa" else {"weight": weight}
+    for projection, inputs, a in plain:
+        a.copy_(random_a(projection, len(a), spec.seed)[:, inputs.start : inputs.stop])
+    return tensors
 
 
 def random_a(projection: Projection, rank: int, seed: int) -> Tensor:
@@ -52,25 +61,12 @@ def random_a(projection: Projection, rank: int, seed: int) -> Tensor:
     return torch.empty(rank, projection.in_features).uniform_(-bound, bound, generator=generator)
 
 
-def from_checkpoint(
-    spec: AdapterSpec, layout: FlatLayout, device: torch.device, reader: CheckpointReader, optimizer: bool
-) -> State:
-    state, index = blank(spec, layout, device), reader.index
+def from_checkpoint(layout: FlatLayout, reader: CheckpointReader, optimizer: bool) -> Tensors:
+    index = reader.index
     kinds = [kind for kind in index.kinds if optimizer or kind in ("weight", "start")]
-    for kind in kinds:
-        flat = state.setdefault(kind, torch.zeros(layout.size, device=device))
-        fill(flat, layout, functools.partial(reader.read, kind=kind))
+    tensors: Tensors = {kind: filled(layout, functools.partial(reader.read, kind=kind)) for kind in kinds}
     if index.start_is_weight:
-        state["start"].copy_(state["weight"])
+        tensors["start"] = tensors["weight"].clone()
     if optimizer:
-        state["step"].fill_(index.step)
-    return state
-
-
-def frozen(tenant: AdapterState, layout: FlatLayout) -> State:
-    """The tenant's present update as a plain LoRA, which is all that sampling needs."""
-    flat = tenant.tensors["weight"].new_zeros(layout.size)
-    for site, slot in layout.slots.items():
-        for view, factor in zip(slot.views(flat), tenant.low_rank(site), strict=True):
-            view.copy_(factor)
-    return {"weight": flat}
+        tensors["step"] = torch.tensor(float(index.step))
+    return tensors

@@ -1,19 +1,21 @@
-"""Write a tenant as a layout-independent checkpoint, while training goes on."""
+"""Write an adapter as a layout-independent checkpoint, while training goes on."""
 
 from collections import defaultdict
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 from typing import get_args
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from pissa_serve.actors.adapters.flat_layout import FlatLayout, Slot, is_replicated
 from pissa_serve.actors.adapters.state import AdapterState
 from pissa_serve.actors.distributed.agreement import from_all_ranks, largest, together
-from pissa_serve.actors.distributed.shares import join_shares
 from pissa_serve.actors.formats.checkpoint import Factors, write_shard
 from pissa_serve.actors.formats.checkpoint_index import CheckpointIndex, Kind, Shard, write_index
 from pissa_serve.actors.formats.projection import Projection
+from pissa_serve.actors.kernels.factors import A, B
 from pissa_serve.actors.models.megatron.process_groups import Groups
 from pissa_serve.actors.storage.store import ObjectStore
 from pissa_serve.clients.schemas.manifest import SourceRecord
@@ -40,43 +42,61 @@ class Save:
 
 
 def begin_save(
-    tenant: AdapterState, groups: Groups, base: SourceRecord, store: ObjectStore, optimizer: bool, writer: Executor
+    adapter: AdapterState, groups: Groups, base: SourceRecord, store: ObjectStore, optimizer: bool, writer: Executor
 ) -> Save:
-    """Collective. When it returns, the state has been copied and the tenant may change."""
-    spec = tenant.spec
-    kinds = [kind for kind in get_args(Kind) if kind in tenant.tensors and (optimizer or kind in ("weight", "start"))]
-    factors: dict[Projection, dict[Kind, Factors]] = defaultdict(dict)
-    for kind in kinds:
-        for projection, pair in _whole_factors(tenant, tenant.tensors[kind], groups).items():
-            factors[projection][kind] = pair
+    """Collective. When it returns, the state has been copied and the adapter may change."""
+    spec = adapter.spec
+    kinds = [kind for kind in get_args(Kind) if kind in adapter.tensors and (optimizer or kind in ("weight", "start"))]
+    copies = {kind: _HostCopy(adapter.layout, adapter.tensors[kind], groups) for kind in kinds}
+    layout, prefix = adapter.layout, f"rank-{groups.place.rank:04}"
 
     def write() -> dict[str, Shard]:
         files: dict[str, list[Projection]] = defaultdict(list)
-        written = 0
-        for projection, pairs in factors.items():
-            files[f"rank-{groups.place.rank:04}-{written // SHARD_BYTES:03}.safetensors"].append(projection)
-            written += sum(factor.nbytes for pair in pairs.values() for factor in pair)
-        return {
-            name: write_shard(store, name, projections, spec.settings, kinds, lambda p, kind: factors[p][kind])
-            for name, projections in files.items()
-        }
+        places, written = {}, 0
+        for slot in layout.slots.values():
+            for index, p in layout.targets(slot) if copies["weight"].holds(slot) else ():
+                places[p.name] = slot, index
+                files[f"{prefix}-{written // SHARD_BYTES:03}.safetensors"].append(p)
+                written += 4 * len(kinds) * slot.rank * (p.in_features + p.out_features)
 
-    step = int(tenant.tensors["step"])
+        def factors(projection: Projection, kind: Kind) -> Factors:
+            return copies[kind].factors(*places[projection.name])
+
+        return {name: write_shard(store, name, held, spec.settings, kinds, factors) for name, held in files.items()}
+
+    step = int(adapter.tensors["step"])
     index = CheckpointIndex(base=base, settings=spec.settings, init=spec.init, step=step, kinds=tuple(kinds), shards={})
     return Save(store, index, writer.submit(write))
 
 
-def _whole_factors(tenant: AdapterState, flat: Tensor, groups: Groups) -> dict[Projection, Factors]:
-    """Copies in host memory. Each projection ends up on one rank: the first of the first replica that holds it."""
-    place, whole = groups.place, {}
-    for site, shard, a, b in tenant.layout.factors(flat):
-        group, replica = (groups.etp, place.expert_dp) if site.is_expert else (groups.tp, place.dp)
-        if replica:
-            continue
-        if site.splits_inputs:
-            a = join_shares(a, shard.projection.in_features, group, 1)
-        else:
-            b = join_shares(b, shard.projection.out_features, group, 0)
-        if group.rank() == 0:
-            whole[shard.projection] = a.to("cpu", copy=True), b.to("cpu", copy=True)
-    return whole
+class _HostCopy:
+    """One flat buffer in host memory, region by region, with the pieces that other ranks hold.
+
+    Each projection ends up on one rank: the first of the first replica that holds it. Making one is collective.
+    """
+
+    def __init__(self, layout: FlatLayout, flat: Tensor, groups: Groups) -> None:
+        self._regions: dict[tuple[bool, bool], tuple[int, list[Tensor]]] = {}
+        place = groups.place
+        for region in layout.regions:
+            group, replica = (groups.etp, place.expert_dp) if region.experts else (groups.tp, place.dp)
+            first = group.rank() == 0
+            if replica or (region.replicated and not first):
+                continue
+            pieces = [flat[region.elements].to("cpu", copy=True)]
+            if not region.replicated and group.size() > 1:
+                own, pieces = pieces[0], [torch.empty_like(pieces[0]) for _ in range(group.size() * first)]
+                dist.gather(own, pieces or None, group=group, group_dst=0)
+            if first:
+                self._regions[region.experts, region.replicated] = region.elements.start, pieces
+
+    def holds(self, slot: Slot) -> bool:
+        return (slot.site.is_expert, True) in self._regions
+
+    def factors(self, slot: Slot, index: int) -> Factors:
+        """The whole factors of one of the slot's projections."""
+        whole = []
+        for factor in (A, B):
+            origin, pieces = self._regions[slot.site.is_expert, is_replicated(slot.site, factor)]
+            whole.append(torch.cat([slot.view(piece, factor, origin)[index] for piece in pieces], 1))
+        return whole[A], whole[B][:, : slot.shard.projections[index].out_features].T

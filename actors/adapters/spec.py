@@ -19,6 +19,11 @@ class AdapterSpec:
     """The same for routed experts. Default: `dtype`."""
 
     @property
+    def terms(self) -> int:
+        """How many products of its rank make its update."""
+        return 2 if self.init == "pissa" else 1
+
+    @property
     def kinds(self) -> tuple[str, ...]:
         """The fp32 values that it keeps for each parameter."""
         return "weight", "exp_avg", "exp_avg_sq", *(["start"] if self.init == "pissa" else [])

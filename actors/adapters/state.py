@@ -5,30 +5,45 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from pissa_serve.actors.adapters.flat_layout import FlatLayout
+from pissa_serve.actors.adapters.flat_layout import FlatLayout, Section
 from pissa_serve.actors.adapters.spec import AdapterSpec
-from pissa_serve.actors.models.adapting import Operands, add_product_
-from pissa_serve.actors.models.geometry import Site
+from pissa_serve.actors.models.adapting import Operands
 
 PENDING = ("grad", "partial")
 """Present only at times: the gradient of finished requests, and that of the request under way."""
 
 
 def inventory(spec: AdapterSpec, size: int, frozen: bool) -> dict[str, tuple[int, ...]]:
-    """The name and shape of every tensor that a tenant always has. All are fp32."""
+    """The name and shape of every tensor that an adapter always has. All are fp32. A frozen one has only its terms."""
     if frozen:
-        return {"weight": (size,)}
+        return {"weight": (spec.terms, size)}
     return {**dict.fromkeys(spec.kinds, (size,)), "step": ()}
 
 
-def peak_bytes(spec: AdapterSpec, size: int, frozen: bool) -> int:
-    return 4 * size * (1 if frozen else len(spec.kinds) + len(PENDING))
+def buffer_bytes(spec: AdapterSpec, size: int, frozen: bool) -> list[int]:
+    """The buffers that an adapter can come to have in any tier."""
+    return [4 * size * spec.terms] if frozen else [4 * size] * (len(spec.kinds) + len(PENDING))
+
+
+def operand_bytes(spec: AdapterSpec, layout: FlatLayout, frozen: bool) -> int:
+    """What its products take besides, on the device. Terms that the state holds in the right dtype take nothing."""
+    total = 0
+    for section in layout.sections:
+        dtype = _dtype(spec, section)
+        if dtype != torch.float32 or (spec.terms > 1 and not frozen):
+            total += spec.terms * dtype.itemsize * (section.elements.stop - section.elements.start)
+    return total
+
+
+def _dtype(spec: AdapterSpec, section: Section) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, spec.expert_dtype if section.experts and spec.expert_dtype else spec.dtype)
+    return dtype
 
 
 class AdapterState:
     """All state is in `tensors`: there is no shared optimizer, and nothing else that a swap could leave behind.
 
-    A PiSSA tenant adds `s·(B·(A−A₀) + (B−B₀)·A₀)·x` to the unchanged base. That equals `s·(BA − B₀A₀)·x`, is exactly
+    A PiSSA adapter adds `s·(B·(A−A₀) + (B−B₀)·A₀)·x` to the unchanged base. That equals `s·(BA − B₀A₀)·x`, is exactly
     zero at the start, and keeps small updates when cast to 16 bits, because the differences are taken in fp32.
     """
 
@@ -37,54 +52,54 @@ class AdapterState:
     ) -> None:
         expected = inventory(spec, layout.size, frozen) | {name: (layout.size,) for name in PENDING if name in tensors}
         if (found := {name: tuple(tensor.shape) for name, tensor in tensors.items()}) != expected:
-            raise AssertionError(f"A tenant's state must be {expected}, not {found}.")
+            raise AssertionError(f"An adapter's state must be {expected}, not {found}.")
         self.spec, self.layout, self.frozen = spec, layout, frozen
         self.tensors = dict(tensors)
-        self._scale = spec.settings.scale
-        self._dtypes = {False: getattr(torch, spec.dtype), True: getattr(torch, spec.expert_dtype or spec.dtype)}
-        self._views: dict[str, dict[Site, tuple[Tensor, Tensor]]] = {}
-        self._operands: dict[Site, Operands] = {}
+        self._terms: list[Tensor] | None = None
 
     def open_request(self, first_piece: bool) -> None:
         if first_piece:
-            self.drop("partial")
+            self.tensors.pop("partial", None)
             self.tensors["partial"] = torch.zeros_like(self.tensors["weight"])
 
-    def drop(self, name: str) -> Tensor | None:
-        self._views.pop(name, None)
-        return self.tensors.pop(name, None)
+    def weights_changed(self) -> None:
+        self._terms = None
 
-    def low_rank(self, site: Site) -> tuple[Tensor, Tensor]:
-        """The update at a site as an ordinary LoRA in fp32, shaped like `Slot.views`; for PiSSA, of twice the rank."""
-        a, b = self._view("weight", site)
-        if "start" not in self.tensors:
-            return a, b
-        a0, b0 = self._view("start", site)
-        return torch.cat((a - a0, a0), 1), torch.cat((b, b - b0))
+    def operands(self, learning: bool = False) -> list[Operands]:
+        """The terms are made at the first pass after a step, and then kept. A learner's gradient goes to `partial`."""
+        sections, scale = self.layout.sections, self.spec.settings.scale
+        if self._terms is None:
+            self._terms = [self._terms_of(section) for section in sections]
+        return [
+            Operands(s.experts, terms, s.places, scale, self.tensors["partial"][None, s.elements] if learning else None)
+            for s, terms in zip(sections, self._terms, strict=True)
+        ]
 
-    def operands(self, site: Site) -> Operands | None:
-        if (known := self._operands.get(site)) or (slot := self.layout.slots.get(site)) is None:
-            return known
-        (down, up), dtype = self.low_rank(site), self._dtypes[site.is_expert]
-        operands = Operands(down.flatten(0, 1).to(dtype), up.to(dtype), slot.columns, self._scale)
-        if dtype == torch.float32 and "start" not in self.tensors:  # mere views, which follow the weights
-            self._operands[site] = operands
-        return operands
+    def frozen_copy(self) -> dict[str, Tensor]:
+        """The tensors of a frozen adapter with the present update, which is all that sampling needs."""
+        terms = self.tensors["weight"].new_empty(self.spec.terms, self.layout.size)
+        self._write_terms(terms, slice(0, self.layout.size))
+        return {"weight": terms}
 
-    def accumulate(self, site: Site, x: Tensor, inner: Tensor, d_inner: Tensor, d_y: Tensor) -> None:
-        slot = self.layout.slots[site]
-        d_a, d_b = self._view("partial", site)
-        if "start" in self.tensors:
-            # Only A−A₀ moves with A, and A·x is the sum of the two halves.
-            halves = (len(slot.shards), 2, slot.rank)
-            d_inner = d_inner.unflatten(1, halves)[:, :, 0].flatten(1)
-            inner = inner.unflatten(1, halves).sum(2).flatten(1)
-        add_product_(d_a.flatten(0, 1), d_inner.T, x, self._scale)
-        for part, (in_output, in_up) in zip(inner.chunk(len(slot.columns), 1), slot.columns, strict=True):
-            add_product_(d_b[:, in_up], part.T, d_y[:, in_output], self._scale)
+    def _terms_of(self, section: Section) -> Tensor:
+        weight, dtype, elements = self.tensors["weight"], _dtype(self.spec, section), section.elements
+        if self.frozen or self.spec.terms == 1:
+            return weight.view(self.spec.terms, -1)[:, elements].to(dtype)
+        terms = weight.new_empty(self.spec.terms, elements.stop - elements.start, dtype=dtype)
+        self._write_terms(terms, elements)
+        return terms
 
-    def _view(self, name: str, site: Site) -> tuple[Tensor, Tensor]:
-        views = self._views.setdefault(name, {})
-        if site not in views:
-            views[site] = self.layout.slots[site].views(self.tensors[name])
-        return views[site]
+    def _write_terms(self, terms: Tensor, elements: slice) -> None:
+        weight = self.tensors["weight"]
+        if self.spec.terms == 1:
+            terms[0] = weight[elements]
+            return
+        start = self.tensors["start"]
+        for region in self.layout.regions:
+            if elements.start <= region.elements.start < elements.stop:
+                a, b = slice(region.elements.start, region.first_b), slice(region.first_b, region.elements.stop)
+                terms_a, terms_b = (terms[:, s.start - elements.start : s.stop - elements.start] for s in (a, b))
+                torch.sub(weight[a], start[a], out=terms_a[0])
+                terms_b[0] = weight[b]
+                terms_a[1] = start[a]
+                torch.sub(weight[b], start[b], out=terms_b[1])

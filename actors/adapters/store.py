@@ -1,4 +1,4 @@
-"""Keeps the tenants that are in use on the device, and the others in host memory or object storage."""
+"""Keeps the adapters that are in use on the device, and the others in host memory or object storage."""
 
 import contextlib
 import itertools
@@ -13,18 +13,21 @@ from torch import Tensor
 from pissa_serve.actors.adapters import tiers
 from pissa_serve.actors.adapters.flat_layout import FlatLayout
 from pissa_serve.actors.adapters.spec import AdapterSpec
-from pissa_serve.actors.adapters.state import AdapterState, peak_bytes
+from pissa_serve.actors.adapters.state import AdapterState, buffer_bytes, operand_bytes
 from pissa_serve.actors.adapters.tiers import Spilled
 from pissa_serve.actors.distributed.agreement import largest, together
 from pissa_serve.actors.storage.store import ObjectStore
 from pissa_serve.clients.errors import ConflictError, InvalidRequestError, NotFoundError, PissaError, StorageError
 from pissa_serve.clients.schemas.pools import Tier
 
+_CACHE = ""
+"""The cache's place among the adapters in host memory."""
+
 
 @dataclass
 class _Entry:
-    size: int
-    """The most that the tenant takes on any rank, so that all ranks count alike."""
+    sizes: Mapping[Tier, int]
+    """The most that the adapter takes in each tier on any rank, so that all ranks count alike."""
     spec: AdapterSpec
     layout: FlatLayout
     frozen: bool
@@ -32,7 +35,7 @@ class _Entry:
 
 
 class AdapterStore:
-    """Every rank makes the same calls, and so the same moves. The least recently used tenant leaves a tier first.
+    """Every rank makes the same calls, and so the same moves. The least recently used adapter leaves a tier first.
 
     A move builds the new copy on all ranks before any rank lets go of the old one, so a failed move changes nothing.
     """
@@ -40,58 +43,80 @@ class AdapterStore:
     def __init__(self, device: torch.device, device_bytes: int, host_bytes: int, storage: ObjectStore) -> None:
         self._device, self._storage = device, storage
         self._budgets: dict[Tier, int] = {"device": device_bytes, "host": host_bytes}
-        self._tiers: dict[Tier, OrderedDict[str, _Entry]] = {t: OrderedDict() for t in ("device", "host", "storage")}
+        self._entries: dict[str, _Entry] = {}
+        self._tiers: dict[Tier, OrderedDict[str, int]] = {t: OrderedDict() for t in ("device", "host", "storage")}
+        """The bytes of what each tier holds, the least recently used first."""
+        self._drop_cache: Callable[[], None] = lambda: None
         self._spills = itertools.count()
         self.used: Counter[Tier] = Counter()
         self.moves: Counter[tuple[Tier, Tier]] = Counter()
         self.moved_bytes: Counter[tuple[Tier, Tier]] = Counter()
 
     def tiers(self) -> dict[str, Tier]:
-        return {name: tier for tier, entries in self._tiers.items() for name in entries}
+        return {name: tier for tier, entries in self._tiers.items() for name in entries if name != _CACHE}
 
-    def check_new(self, name: str, spec: AdapterSpec, layout: FlatLayout, frozen: bool) -> int:
-        """Refuse a tenant that could never be added, or give its size."""
-        if any(name in entries for entries in self._tiers.values()):
+    def check_new(self, name: str, spec: AdapterSpec, layout: FlatLayout, frozen: bool) -> dict[Tier, int]:
+        """Refuse an adapter that could never be added, or give its size in each tier."""
+        if name in self._entries:
             raise ConflictError(f"There already is an adapter {name}.")
-        if (size := largest(peak_bytes(spec, layout.size, frozen))) > self._budgets["device"]:
+        buffers = buffer_bytes(spec, layout.size, frozen)
+        if (size := largest(sum(buffers))) > self._budgets["device"]:
             raise InvalidRequestError(
                 f"The adapter needs {size:,} bytes on a rank, and the pool has {self._budgets['device']:,} for all "
                 "adapters. Choose a lower rank or expert rank, or fewer targets."
             )
-        return size
+        # One whose state fits is never locked out for its operands. It then has the device to itself.
+        on_device = min(largest(sum(buffers) + operand_bytes(spec, layout, frozen)), self._budgets["device"])
+        return {"device": on_device, "host": largest(tiers.host_bytes(buffers)), "storage": size}
 
     def add(
         self, name: str, spec: AdapterSpec, layout: FlatLayout, frozen: bool, build: Callable[[], Mapping[str, Tensor]]
     ) -> None:
         """`build` makes the tensors on the device, once there is room for them."""
-        size = self.check_new(name, spec, layout, frozen)
-        self._make_room("device", size, keep=())
-        tenant = together(lambda: AdapterState(spec, layout, build(), frozen))
-        self._enter(name, _Entry(size, spec, layout, frozen, tenant), "device")
+        sizes = self.check_new(name, spec, layout, frozen)
+        # Adapters that make way for a new PiSSA one must not push out the cache that it has just used.
+        self._make_room("device", sizes["device"], keep=[_CACHE] if spec.init == "pissa" and not frozen else ())
+        adapter = together(lambda: AdapterState(spec, layout, build(), frozen))
+        self._entries[name] = _Entry(sizes, spec, layout, frozen, adapter)
+        self._enter(name, "device", sizes["device"])
 
     def remove(self, name: str) -> None:
         self._leave(name, self._tier(name))
+        del self._entries[name]
+
+    def count_cache(self, own_bytes: int, drop: Callable[[], None]) -> None:
+        """Count a cache in host memory that has just been used. When its turn comes to leave, it is dropped."""
+        size, self._drop_cache = largest(own_bytes), drop
+        if _CACHE in self._tiers["host"]:
+            self._leave(_CACHE, "host")
+        with contextlib.suppress(PissaError):  # the adapters that were to make way for it have stayed
+            if self._make_room("host", size, keep=()):
+                self._enter(_CACHE, "host", size)
+                return
+        drop()
 
     def size(self, name: str) -> int:
-        return self._tiers[self._tier(name)][name].size
+        """On the device."""
+        self._tier(name)
+        return self._entries[name].sizes["device"]
 
     def resident(self, name: str, keep: Collection[str] = ()) -> AdapterState:
-        """The tenant, on the device, with those in `keep` left there. Valid until a call that does not keep it."""
+        """The adapter, on the device, with those in `keep` left there. Valid until a call that does not keep it."""
         if (tier := self._tier(name)) != "device":
             self._tiers[tier].move_to_end(name)
             self._make_room("device", self.size(name), keep={name, *keep})
             self._move(name, "device")
         self._tiers["device"].move_to_end(name)
-        state = self._tiers["device"][name].state
+        state = self._entries[name].state
         assert isinstance(state, AdapterState)
         return state
 
     def in_groups(
         self, names: Sequence[str | None], mixing: bool
     ) -> Iterator[dict[int, AdapterState | PissaError | None]]:
-        """Make these tenants resident, as many at a time as fit, or one at a time without `mixing`.
+        """Make these adapters resident, as many at a time as fit, or one at a time without `mixing`.
 
-        Each group maps positions in `names` to a tenant, or to why it could not be loaded. None stays None.
+        Each group maps positions in `names` to an adapter, or to why it could not be loaded. None stays None.
         """
         group: dict[int, AdapterState | PissaError | None] = {}
         held: dict[str, int] = {}
@@ -109,7 +134,7 @@ class AdapterStore:
             yield group
 
     def evict(self, name: str) -> None:
-        """Move a tenant to object storage, freeing its memory."""
+        """Move an adapter to object storage, freeing its memory."""
         if self._tier(name) != "storage":
             self._move(name, "storage")
 
@@ -120,20 +145,24 @@ class AdapterStore:
         raise NotFoundError(f"There is no adapter {name}.")
 
     def _make_room(self, tier: Tier, size: int, keep: Collection[str]) -> bool:
-        """Whether there is room now. Nothing moves for a tenant that could not fit anyway."""
+        """Whether there is room now. Nothing moves for an adapter that could not fit anyway."""
         entries = self._tiers[tier]
-        if size + sum(entries[name].size for name in keep if name in entries) > self._budgets[tier]:
-            assert tier == "host", "more tenants are wanted at once than the device holds"
+        if size + sum(entries[name] for name in keep if name in entries) > self._budgets[tier]:
+            assert tier == "host", "more adapters are wanted at once than the device holds"
             return False
         while self.used[tier] + size > self._budgets[tier]:
             victim = next(name for name in entries if name not in keep)
-            fits = tier == "device" and self._make_room("host", entries[victim].size, keep)
+            if victim == _CACHE:
+                self._leave(_CACHE, tier)
+                self._drop_cache()
+                continue
+            fits = tier == "device" and self._make_room("host", self._entries[victim].sizes["host"], keep)
             self._move(victim, "host" if fits else "storage")
         return True
 
     def _move(self, name: str, target: Tier) -> None:
         source = self._tier(name)
-        entry = self._tiers[source][name]
+        entry = self._entries[name]
         key = f"{dist.get_rank()}-{next(self._spills)}"
         try:
             state = together(lambda: self._copy(entry, target, key))
@@ -142,9 +171,9 @@ class AdapterStore:
             raise
         self._leave(name, source)
         entry.state = state
-        self._enter(name, entry, target)
+        self._enter(name, target, entry.sizes[target])
         self.moves[source, target] += 1
-        self.moved_bytes[source, target] += entry.size
+        self.moved_bytes[source, target] += entry.sizes["storage"]
 
     def _copy(self, entry: _Entry, target: Tier, key: str) -> AdapterState | Spilled:
         if isinstance(entry.state, Spilled):
@@ -158,14 +187,14 @@ class AdapterStore:
             raise AssertionError(f"A swap turned {sorted(names)} into {sorted(tensors)}.")
         return AdapterState(entry.spec, entry.layout, tensors, entry.frozen)
 
-    def _enter(self, name: str, entry: _Entry, tier: Tier) -> None:
-        self._tiers[tier][name] = entry
-        self.used[tier] += entry.size
+    def _enter(self, name: str, tier: Tier, size: int) -> None:
+        self._tiers[tier][name] = size
+        self.used[tier] += size
 
     def _leave(self, name: str, tier: Tier) -> None:
-        entry = self._tiers[tier].pop(name)
-        self.used[tier] -= entry.size
-        self._delete([entry.state.key] if isinstance(entry.state, Spilled) else [])
+        self.used[tier] -= self._tiers[tier].pop(name)
+        if name != _CACHE and isinstance(state := self._entries[name].state, Spilled):
+            self._delete([state.key])
 
     def _delete(self, keys: Iterable[str]) -> None:
         # A leftover object costs only space, while raising on one rank would set it apart from the others.

@@ -1,6 +1,6 @@
-"""Copy a tenant's tensors between device, host memory and object storage."""
+"""Copy an adapter's tensors between device, host memory and object storage."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -28,6 +28,11 @@ def copy_tensors(tensors: Mapping[str, Tensor], device: torch.device) -> dict[st
     if torch.cuda.is_available():
         torch.cuda.synchronize()
     return copies
+
+
+def host_bytes(buffers: Iterable[int]) -> int:
+    """What buffers of these sizes take in host memory. torch rounds each pinned one up to a power of two."""
+    return sum(1 << (size - 1).bit_length() if size and torch.cuda.is_available() else size for size in buffers)
 
 
 def spill(tensors: Mapping[str, Tensor], store: ObjectStore, key: str) -> Spilled:

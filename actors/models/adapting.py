@@ -1,142 +1,101 @@
-"""Add several owners' low-rank products to the output of a frozen linear, each on its own rows."""
+"""Apply the adapters of a pass at the base's sites."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor
 
 from pissa_serve.actors.formats.projection import Projection
-from pissa_serve.actors.kernels.cpu_products import frozen_linear, is_emulated
-from pissa_serve.actors.models.batch import Adapt, Run
-from pissa_serve.actors.models.geometry import Shard, Site
+from pissa_serve.actors.kernels.factors import A, B, FactorTable, site_places
+from pissa_serve.actors.kernels.low_rank import FactorPairs, LowRank, add_low_rank
+from pissa_serve.actors.kernels.row_groups import RowGroups
+from pissa_serve.actors.models.batch import Adapt
+from pissa_serve.actors.models.geometry import Site
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Operands:
-    """An adapter at one site, ready to multiply: `y[:, output columns] += scale · (x·downᵀ) · up`, part by part."""
+    """An adapter's dense factors, or its experts', ready to multiply."""
 
-    down: Tensor
-    """[parts × k, in]"""
-    up: Tensor
-    """[k, the parts' outputs side by side]"""
-    columns: Sequence[tuple[slice, slice]]
-    """For each part, its columns in the site's output and in `up`."""
+    experts: bool
+    terms: Tensor
+    """[terms, elements], in the dtype of its products. See `LowRank`."""
+    places: Tensor
+    """See `FactorTable`."""
     scale: float
+    gradient: Tensor | None = None
+    """[1, elements], laid out like a term. A backward pass adds to it."""
 
 
-class Adapter(Protocol):
-    def operands(self, site: Site) -> Operands | None:
-        """None where the site is not targeted."""
+def adapt_with(owners: Sequence[Sequence[Operands]], reused: bool = False) -> Adapt | None:
+    """An owner without operands is the bare base. `reused` says that many passes follow with nothing changed."""
+    alike: dict[tuple[bool, torch.dtype], list[Operands | None]] = defaultdict(lambda: [None] * len(owners))
+    for owner, sections in enumerate(owners):
+        for operands in sections:
+            alike[operands.experts, operands.terms.dtype][owner] = operands
+    banks = [_Bank(members, reused) for members in alike.values()]
+
+    def adapt(site: Site, x: Tensor, y: Tensor, groups: RowGroups) -> Tensor:
+        for bank in banks:
+            if product := bank.product(site):
+                y = add_low_rank(x, y, product, groups)
+        return y
+
+    return adapt if banks else None
 
 
-class TrainedAdapter(Adapter, Protocol):
-    def accumulate(self, site: Site, x: Tensor, inner: Tensor, d_inner: Tensor, d_y: Tensor) -> None:
-        """Add to the factors' gradients. `inner` is x·downᵀ; no gradient given includes the scale."""
+class _Bank:
+    """The owners whose products one launch can compute, because they have the same dtype."""
+
+    def __init__(self, owners: Sequence[Operands | None], reused: bool) -> None:
+        places = [owner.places if owner else None for owner in owners]
+        self._operands = FactorTable([owner.terms if owner else None for owner in owners], places, reused)
+        gradients = [owner.gradient if owner else None for owner in owners]
+        self._gradients = FactorTable(gradients, places) if any(each is not None for each in gradients) else None
+        scales = [owner.scale if owner else 1.0 for owner in owners]
+        device = next(owner.terms.device for owner in owners if owner)
+        self._scales = None if set(scales) == {1} else torch.tensor(scales).to(device)
+        self._products: dict[int, LowRank] = {}
+
+    def product(self, site: Site) -> LowRank | None:
+        """None where no owner targets the site."""
+        if site.number not in self._products and self._operands.ranks[site.number]:
+            gradients = _factor_pairs(self._gradients, site.number, site) if self._gradients else None
+            operands, columns = _factor_pairs(self._operands, site.number, site), [s.columns for s in site.shards]
+            self._products[site.number] = LowRank(operands, gradients, columns, self._scales)
+        return self._products.get(site.number)
 
 
-Span = tuple[Adapter, Site, slice]
-
-
-def adapt_with(owners: Sequence[Adapter | None]) -> Adapt:
-    """None stands for the bare base. Under autograd, the adapters must be `TrainedAdapter`s."""
-
-    def adapt(x: Tensor, y: Tensor, spans: Sequence[tuple[Site, Run]]) -> Tensor:
-        work = [(owner, site, slice(run.start, run.stop)) for site, run in spans if (owner := owners[run.owner])]
-        if not (torch.is_grad_enabled() and x.requires_grad):
-            _add_products(x, y, _operands(work))
-            return y
-        result: Tensor = _AdapterProduct.apply(x, y, work)  # type: ignore[no-untyped-call]
-        return result
-
-    return adapt
-
-
-def part_columns(shards: Sequence[Shard]) -> list[tuple[slice, slice]]:
-    """`Operands.columns` for the targeted shards of a site."""
-    columns, start = [], 0
-    for shard in shards:
-        width = len(shard.outputs)
-        columns.append((slice(shard.first_column, shard.first_column + width), slice(start, start + width)))
-        start += width
-    return columns
+def _factor_pairs(table: FactorTable, entry: int, site: Site) -> FactorPairs:
+    a = table.factors(entry, A, range(len(site.shards)), site.experts, len(site.shards[0].inputs))
+    b = [table.factors(entry, B, range(part, part + 1), site.experts, s.width) for part, s in enumerate(site.shards)]
+    return FactorPairs(a, b)
 
 
 @dataclass(frozen=True)
 class WholeFactors:
-    """An adapter given as whole matrices (A, B), which are fetched and cut when a pass reaches their site."""
+    """One adapter given as whole matrices (A, B), which are fetched and cut when a forward pass reaches their site."""
 
     factors: Callable[[Projection], tuple[Tensor, Tensor] | None]
     scale: float
-    device: torch.device
 
-    def operands(self, site: Site) -> Operands | None:
-        found = {shard: shard.cut(*pair) for shard in site.shards if (pair := self.factors(shard.projection))}
-        if not found:
-            return None
-        down, up = torch.cat([a for a, _ in found.values()]), torch.cat([b for _, b in found.values()]).T
-        columns = part_columns(list(found))
+    def __call__(self, site: Site, x: Tensor, y: Tensor, groups: RowGroups) -> Tensor:
+        found = [[self.factors(projection) for projection in shard.projections] for shard in site.shards]
+        if not (rank := max((len(pair[0]) for pairs in found for pair in pairs if pair), default=0)):
+            return y
         # fp32, as PEFT computes whatever dtype the factors were stored in.
-        return Operands(down.to(self.device, torch.float32), up.to(self.device, torch.float32), columns, self.scale)
-
-
-def add_product_(target: Tensor, left: Tensor, right: Tensor, scale: float) -> None:
-    if is_emulated(left):
-        target.add_(left.float() @ right.float(), alpha=scale)
-    elif target.dtype == left.dtype:
-        target.addmm_(left, right, alpha=scale)
-    else:
-        target.add_(left @ right, alpha=scale)
-
-
-def _operands(work: Sequence[Span]) -> list[tuple[Span, Operands]]:
-    return [(span, operands) for span in work if (operands := span[0].operands(span[1]))]
-
-
-def _widened(tensors: Sequence[Tensor], found: Sequence[tuple[Span, Operands]]) -> list[Tensor]:
-    """A 16-bit base's rows are converted once for all owners, rather than for each."""
-    wide = any(operands.down.dtype == torch.float32 for _, operands in found)
-    return [tensor.float() if wide else tensor for tensor in tensors]
-
-
-def _add_products(x: Tensor, y: Tensor, found: Sequence[tuple[Span, Operands]]) -> list[Tensor]:
-    y, inners = y.squeeze(1) if y.ndim == 3 else y, []
-    x, total = _widened((x.flatten(0, -2), y), found)
-    for (_, _, rows), operands in found:
-        inners.append(inner := frozen_linear(x[rows].to(operands.down.dtype), operands.down))
-        for part, (in_output, in_up) in zip(inner.chunk(len(operands.columns), 1), operands.columns, strict=True):
-            add_product_(total[rows, in_output], part, operands.up[:, in_up], operands.scale)
-    if total is not y:
-        y.copy_(total)
-    return inners
-
-
-class _AdapterProduct(torch.autograd.Function):
-    """One graph node for all owners. Gradients go straight into each owner's buffer, not through autograd leaves."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, y: Tensor, work: Sequence[Span]) -> Tensor:
-        result, found = y.data, _operands(work)  # a frozen linear keeps no use for its output, so it is overwritten
-        inners, ctx.work = _add_products(x, result, found), [span for span, _ in found]
-        if found:
-            ctx.save_for_backward(x, *inners)
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, Tensor, None]:
-        (d_output,) = gradients
-        if not ctx.work:
-            return None, d_output, None
-        (saved, *inners), found = ctx.saved_tensors, _operands(ctx.work)
-        x, d_y = _widened((saved.flatten(0, -2), d_output.flatten(0, -2)), found)
-        d_x = torch.zeros_like(x, memory_format=torch.contiguous_format)
-        for ((adapter, site, rows), operands), inner in zip(found, inners, strict=True):
-            d_rows = d_y[rows].to(inner.dtype)
-            parts = [
-                frozen_linear(d_rows[:, in_output], operands.up[:, in_up]) for in_output, in_up in operands.columns
-            ]
-            d_inner = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
-            add_product_(d_x[rows], d_inner, operands.down, operands.scale)
-            cast(TrainedAdapter, adapter).accumulate(site, x[rows].to(inner.dtype), inner, d_inner, d_rows)
-        return d_x.to(saved.dtype).view(saved.shape), d_output, None
+        a = torch.zeros(len(site.shards), site.experts, rank, len(site.shards[0].inputs))
+        b = [torch.zeros(site.experts, rank, shard.width) for shard in site.shards]
+        for part, shard in enumerate(site.shards):
+            for expert, pair in enumerate(found[part]):
+                if pair:
+                    own_a, own_b = shard.cut(*pair)
+                    a[part, expert, : len(own_a)], b[part][expert, : len(own_a), : len(own_b)] = own_a, own_b.T
+        pieces = [piece.flatten() for piece in (*a, *b)]
+        offsets = [sum(map(len, pieces[:index])) for index in range(len(pieces))]
+        places = site_places(offsets[: len(b)], offsets[len(b) :], [rank] * len(b))
+        table = FactorTable([torch.cat(pieces)[None].to(x.device)], [places[None]])
+        scales, columns = torch.tensor([self.scale]).to(x.device), [shard.columns for shard in site.shards]
+        return add_low_rank(x, y, LowRank(_factor_pairs(table, 0, site), None, columns, scales), groups)

@@ -1,15 +1,17 @@
 """The output head, a few rows at a time, so that a whole batch's logits never exist."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
-from pissa_serve.actors.models.batch import Batch, Run
-from pissa_serve.actors.models.logprobs import local_targets, softmax_and_logprobs_
+from pissa_serve.actors.kernels.row_groups import RowGroups
+from pissa_serve.actors.models.batch import Adapt
+from pissa_serve.actors.models.logprobs import logit_gradient_, softmax_and_logprobs_
 from pissa_serve.actors.models.megatron.stage import Stage
 
 CHUNK_LOGITS = 2**23
+GPU_CHUNK_LOGITS = 2**27
 MIN_CHUNK_ROWS = 256
 """With fewer, the time goes to reading the head's weight."""
 
@@ -18,7 +20,7 @@ Slopes = Callable[[slice, Tensor], Tensor]
 
 
 def score_rows(
-    stage: Stage, batch: Batch, hidden: Tensor, targets: Tensor, slopes: Slopes | None = None
+    stage: Stage, owners: RowGroups, adapt: Adapt | None, hidden: Tensor, targets: Tensor, slopes: Slopes | None = None
 ) -> tuple[Tensor, Tensor | None]:
     """The log-probabilities of `targets` at the first rows of `hidden`; with `slopes`, the gradient of `hidden` too.
 
@@ -29,25 +31,17 @@ def score_rows(
     for rows in row_chunks(stage, len(targets)):
         with torch.set_grad_enabled(slopes is not None):
             chunk = hidden[rows].detach().requires_grad_(slopes is not None)
-            logits = stage.logits(chunk, runs_within(batch.runs, rows), batch.adapt)
+            logits = stage.logits(chunk, owners.within(rows), adapt)
         probabilities = logits.detach()
         logprobs[rows] = softmax_and_logprobs_(probabilities, targets[rows], stage.vocabulary, stage.groups.tp)
         if slopes is not None and gradient is not None:
-            slope = slopes(rows, logprobs[rows])
-            d_logits = probabilities.mul_(-slope[:, None])
-            held, columns = local_targets(targets[rows], stage.vocabulary)
-            d_logits[held, columns] += slope[held]
+            d_logits = logit_gradient_(probabilities, targets[rows], stage.vocabulary, slopes(rows, logprobs[rows]))
             gradient[rows] = torch.autograd.grad(logits, chunk, d_logits)[0]
     return logprobs, gradient
 
 
 def row_chunks(stage: Stage, count: int) -> Iterator[slice]:
     # From the whole vocabulary's size: the ranks' shares can differ, and their chunks must not.
-    size = max(MIN_CHUNK_ROWS, CHUNK_LOGITS * stage.groups.tp.size() // stage.architecture.vocab_size)
+    logits = GPU_CHUNK_LOGITS if stage.groups.device.type == "cuda" else CHUNK_LOGITS
+    size = max(MIN_CHUNK_ROWS, logits * stage.groups.tp.size() // stage.architecture.vocab_size)
     return (slice(start, min(start + size, count)) for start in range(0, count, size))
-
-
-def runs_within(runs: Sequence[Run], rows: slice) -> list[Run]:
-    """The parts of the runs that fall in `rows`, counted from its start."""
-    clipped = (Run(max(r.start, rows.start) - rows.start, min(r.stop, rows.stop) - rows.start, r.owner) for r in runs)
-    return [run for run in clipped if run.start < run.stop]

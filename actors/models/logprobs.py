@@ -12,9 +12,10 @@ def softmax_and_logprobs_(logits: Tensor, targets: Tensor, vocabulary: range, tp
     if tp.size() > 1:
         dist.all_reduce(peak, dist.ReduceOp.MAX, tp)
     logits.sub_(peak[:, None])
-    rows, columns = local_targets(targets, vocabulary)
     sums = logits.new_zeros(2, len(logits))
-    sums[0, rows] = logits[rows, columns]
+    if len(vocabulary):
+        held, columns = _local_targets(targets, vocabulary)
+        sums[0] = logits.gather(1, columns)[:, 0].where(held, 0)
     sums[1] = logits.exp_().sum(1)
     if tp.size() > 1:
         dist.all_reduce(sums, group=tp)
@@ -22,7 +23,17 @@ def softmax_and_logprobs_(logits: Tensor, targets: Tensor, vocabulary: range, tp
     return sums[0] - sums[1].log()
 
 
-def local_targets(targets: Tensor, vocabulary: range) -> tuple[Tensor, Tensor]:
-    """The rows whose target this rank holds, and those targets' columns."""
-    rows = ((targets >= vocabulary.start) & (targets < vocabulary.stop)).nonzero().flatten()
-    return rows, targets[rows] - vocabulary.start
+def logit_gradient_(probabilities: Tensor, targets: Tensor, vocabulary: range, slopes: Tensor) -> Tensor:
+    """Turn the probabilities into the logits' gradient, given that of each row's log-probability."""
+    probabilities.mul_(-slopes[:, None])
+    if len(vocabulary):
+        held, columns = _local_targets(targets, vocabulary)
+        probabilities.scatter_add_(1, columns, slopes.where(held, 0)[:, None])
+    return probabilities
+
+
+def _local_targets(targets: Tensor, vocabulary: range) -> tuple[Tensor, Tensor]:
+    """Whether this rank holds each row's target, and its column [rows, 1]: any column, where it does not."""
+    columns = targets - vocabulary.start
+    nearest = columns.clamp(0, len(vocabulary) - 1)
+    return columns == nearest, nearest[:, None]

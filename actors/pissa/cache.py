@@ -1,4 +1,4 @@
-"""A pool's PiSSA factors: decomposed on first use, and then cut to each tenant's rank and scale."""
+"""A pool's PiSSA factors: decomposed on first use, and then cut to each adapter's rank and scale."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ BASE_RANK = 64
 def solved_rank(projection: Projection, rank: int) -> int:
     """The decomposition that serves a rank: 64, or the next power of two.
 
-    It depends on the tenant alone. Reusing a larger one that another tenant had asked for would change the last bits.
+    It depends on the adapter alone. Reusing a larger one that another adapter had asked for would change the last bits.
     """
     return min(max(BASE_RANK, 1 << (rank - 1).bit_length()), projection.out_features, projection.in_features)
 
@@ -33,7 +33,7 @@ class PissaCache:
 
     def __init__(self, stage: Stage, source: ModelSource, weights: TensorReader) -> None:
         self._stage, self._source, self._weights = stage, source, weights
-        self._shards = {shard.projection.name: shard for site in stage.sites.values() for shard in site.shards}
+        self._shards = {p.name: s for site in stage.sites.values() for s in site.shards for p in s.projections}
         self._factors: dict[tuple[str, int], Factors] = {}
         self.solved: set[tuple[str, int]] = set()
         """The same on all ranks, whoever holds the factors."""
@@ -47,6 +47,15 @@ class PissaCache:
         for rank, wanted in missing.items():
             self._solve(wanted, InitRequest(model=self._source.name, rank=rank))
             self.solved.update((projection.name, rank) for projection in wanted)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(a.nbytes + b.nbytes for a, b in self._factors.values())
+
+    def clear(self) -> None:
+        """All ranks must clear together."""
+        self._factors.clear()
+        self.solved.clear()
 
     def copy_into(self, projection: Projection, scale: float, a: Tensor, b: Tensor) -> None:
         cached_a, cached_b = self._factors[projection.name, solved_rank(projection, len(a))]
@@ -64,7 +73,7 @@ class PissaCache:
                 decomposer = Decomposer(self._weights, request, team if team.size() > 1 else None, groups.device)
                 for projection, (factors, _) in zip(task.projections, decomposer.stream(task), strict=True):
                     a, b = self._shards[projection.name].cut(*factors)
-                    # B is kept transposed in memory, as tenants keep it.
+                    # B is kept transposed in memory, as adapters keep it.
                     self._factors[projection.name, request.rank] = a.clone().contiguous(), b.T.clone().contiguous().T
         for task in tasks:
             self._share(task, request.rank)
@@ -74,11 +83,14 @@ class PissaCache:
         replicas, solver = (
             (groups.dp, task.team[groups.place.tp]) if dense else (groups.expert_dp, task.team[groups.place.etp])
         )
-        for projection in task.projections if replicas.size() > 1 else ():
+        if replicas.size() == 1:
+            return
+        factors: list[Tensor] = []
+        for projection in task.projections:
             shard = self._shards[projection.name]
             empty = torch.empty(rank, len(shard.inputs)), torch.empty(rank, len(shard.outputs)).T
             a, b = self._factors.setdefault((projection.name, rank), empty)
-            for factor in (a, b.T):
-                staged = factor.to(groups.device)
-                dist.broadcast(staged, src=solver, group=replicas)
-                factor.copy_(staged)
+            factors += a.view(-1), b.T.view(-1)
+        staged = torch.cat(factors).to(groups.device)
+        dist.broadcast(staged, src=solver, group=replicas)
+        torch._foreach_copy_(factors, staged.cpu().split([len(factor) for factor in factors]))

@@ -7,9 +7,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pissa_serve.actors.formats.projection import Projection
-from pissa_serve.actors.models.adapting import WholeFactors, adapt_with
+from pissa_serve.actors.models.adapting import WholeFactors
 from pissa_serve.actors.models.architecture import Architecture
-from pissa_serve.actors.models.batch import Run, pack
+from pissa_serve.actors.models.batch import pack
 from pissa_serve.actors.models.logprobs import softmax_and_logprobs_
 from pissa_serve.actors.models.megatron.process_groups import Groups
 from pissa_serve.actors.models.megatron.stage import Stage
@@ -25,23 +25,20 @@ def megatron_logprobs(
     tokens: Sequence[int],
     adapter: Callable[[Projection], tuple[Tensor, Tensor] | None] | None = None,
     scale: float = 1.0,
-    *,
-    grouped_experts: bool = True,
 ) -> Tensor:
     """Each token's log-probability given those before it, the same on all ranks. One layer is held at a time.
 
     `adapter` gives a projection's whole (A, B), or None where it has no adapter. Every rank calls this.
     """
     place = groups.place
-    stage = Stage(architecture, groups, weights, dtype, grouped_experts=grouped_experts, streamed=True)
-    adapt = adapter and adapt_with([WholeFactors(adapter, scale, groups.device)])
-    ids = torch.tensor(tokens)
-    inputs, targets = ids[:-1], ids[1:].to(groups.device)
-    batch = pack([(0, inputs)], multiple=place.layout.tp, device=groups.device, adapt=adapt, mixed=False)
+    stage = Stage(architecture, groups, weights, dtype, streamed=True)
+    adapt = adapter and WholeFactors(adapter, scale)
+    targets = torch.tensor(tokens[1:]).to(groups.device)
+    batch = pack([(0, tokens[:-1])], owners=1, multiple=place.layout.tp, device=groups.device, adapt=adapt)
     logprobs = torch.empty(len(targets), device=groups.device)
 
     def finish(_index: int, hidden: Tensor) -> None:
-        logits = stage.logits(hidden[: len(targets)], [Run(0, len(targets), 0)], adapt)
+        logits = stage.logits(hidden[: len(targets)], batch.owners.within(slice(0, len(targets))), adapt)
         logprobs.copy_(softmax_and_logprobs_(logits, targets, stage.vocabulary, groups.tp))
 
     run_forward(stage, [batch], finish)

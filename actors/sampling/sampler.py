@@ -1,56 +1,128 @@
 """The sampling requests under way on a pool, advanced a few tokens at a time between training passes."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from pissa_serve.actors.adapters.state import AdapterState
 from pissa_serve.actors.adapters.store import AdapterStore
+from pissa_serve.actors.kernels.pages import blocks_for
+from pissa_serve.actors.models.adapting import adapt_with
 from pissa_serve.actors.models.megatron.stage import Stage
 from pissa_serve.actors.models.packing import fill
-from pissa_serve.actors.sampling.generation import Generation, advance
+from pissa_serve.actors.sampling.arena import Arena
+from pissa_serve.actors.sampling.generation import Generation
 from pissa_serve.actors.sampling.orders import SamplerSettings, SampleWork, sample_length
+from pissa_serve.actors.sampling.schedule import Blocks, Schedule
+from pissa_serve.actors.sampling.steps import Fill, Stepper, fill_tokens
 from pissa_serve.actors.sampling.stopping import StopRules
 from pissa_serve.clients.errors import PissaError
 from pissa_serve.clients.schemas.sampling import SampleResult
 
+MIN_ROWS = 1024
+"""So many samples may run at once on a replica, or as many as a micro-batch has tokens if that is more."""
+
 
 class Sampler:
+    """Each data-parallel replica has a cache of its own, and a request runs on one of them."""
+
     def __init__(self, stage: Stage, store: AdapterStore, stops: StopRules, settings: SamplerSettings) -> None:
         self._stage, self._store, self._stops, self._settings = stage, store, stops, settings
-        self._generations: dict[str, Generation] = {}
+        # A prompt and a sample each end in a block that is partly empty.
+        self._capacity = blocks_for(settings.cache_tokens) + 1
+        self._arena = Arena(stage, self._capacity + 1)
+        self._generations: list[Generation] = []
+        self._schedule_of: dict[Generation, Schedule] = {}
+        self._reset()
 
     def run(self, new: Sequence[SampleWork], steps: int) -> dict[str, SampleResult | PissaError]:
         ended: dict[str, SampleResult | PissaError] = {}
         for work in new:
             try:
-                self._admit(work)
+                self._accept(work)
             except PissaError as error:
                 ended[work.id] = error
-        # One sampler's requests are neighbours, so that its adapter multiplies them together.
-        waiting = sorted(self._generations.values(), key=lambda generation: generation.work.sampler or "")
-        for tenants in self._store.in_groups([g.work.sampler for g in waiting], self._settings.mixing):
-            for index, tenant in tenants.items():
-                if isinstance(tenant, PissaError):
-                    waiting[index].outcome = tenant
-            group = {waiting[index]: tenant for index, tenant in tenants.items() if not isinstance(tenant, PissaError)}
-            fresh = [generation for generation in group if not generation.cache.length]
-            sizes = [len(generation.work.request.prompt) for generation in fresh]
-            for indices in fill(range(len(fresh)), sizes, self._settings.micro_batch_tokens):
-                advance(self._stage, [fresh[i] for i in indices], [group[fresh[i]] for i in indices])
-            for _ in range(steps):
-                if not (group := {g: tenant for g, tenant in group.items() if g.outcome is None}):
-                    break
-                advance(self._stage, list(group), list(group.values()))
-        for generation in waiting:
-            if generation.outcome is not None:
-                ended[generation.work.id] = generation.outcome
-                del self._generations[generation.work.id]
+        self._admit()
+        # One adapter's requests are neighbours, since a pass wants its rows sorted by owner.
+        admitted = sorted(self._schedule_of, key=lambda generation: generation.work.sampler or "")
+        for group in self._store.in_groups([each.work.sampler for each in admitted], self._settings.mixing):
+            adapters = {}
+            for index, adapter in group.items():
+                if isinstance(adapter, PissaError):
+                    admitted[index].error = adapter
+                    self._release(admitted[index])
+                else:
+                    adapters[admitted[index]] = adapter
+            self._advance(adapters, steps)
+        ended |= {each.work.id: each.outcome() for each in self._generations if not each.unfinished}
+        self._generations = [each for each in self._generations if each.unfinished]
+        if not self._generations:
+            self._reset()
         return ended
 
-    def _admit(self, work: SampleWork) -> None:
-        length = sample_length(work.request, self._stage.architecture.vocab_size, self._settings)
+    def _reset(self) -> None:
+        self._blocks = [Blocks() for _ in range(self._stage.groups.dp.size())]
+        self._shared = [self._new_schedule(replica, self._capacity) for replica in range(len(self._blocks))]
+        self._arena.idle()
+
+    def _new_schedule(self, replica: int, capacity: int) -> Schedule:
+        return Schedule(self._blocks[replica], capacity, max(MIN_ROWS, self._settings.micro_batch_tokens))
+
+    def _accept(self, work: SampleWork) -> None:
+        settings, vocab_size = self._settings, self._stage.architecture.vocab_size
+        length = sample_length(work.request, vocab_size, settings.max_sequence_tokens, settings.cache_tokens)
         self._stops.check(work.request)
         loads: Counter[int] = Counter()
-        for generation in self._generations.values() if self._settings.mixing else ():
-            loads[generation.replica] += len(generation.live)
-        replica = min(range(self._stage.groups.dp.size()), key=loads.__getitem__)
-        self._generations[work.id] = Generation(work, length, replica, self._stops)
+        for generation in self._generations if settings.mixing else ():
+            loads[generation.replica] += len(generation.unfinished)
+        replica = min(range(len(self._blocks)), key=loads.__getitem__)
+        self._generations.append(Generation(work, length, replica, self._stops.ends))
+
+    def _admit(self) -> None:
+        """Without mixing a request waits for all the room that it could use, so that no other can pause its samples."""
+        for generation in (each for each in self._generations if each not in self._schedule_of):
+            schedule = self._shared[generation.replica]
+            if not self._settings.mixing:
+                schedule = self._new_schedule(generation.replica, min(generation.most_blocks, self._capacity))
+                if schedule.capacity + sum(each.capacity for each in self._schedule_of.values()) > self._capacity:
+                    return
+            schedule.generations.append(generation)
+            self._schedule_of[generation] = schedule
+
+    def _advance(self, adapters: Mapping[Generation, AdapterState | None], steps: int) -> None:
+        owners = {adapter: number for number, adapter in enumerate(dict.fromkeys(adapters.values()))}
+        adapt = adapt_with([adapter.operands() if adapter else () for adapter in owners], reused=True)
+        owner_of = {generation: owners[adapter] for generation, adapter in adapters.items()}
+        stepper, generations = Stepper(self._stage, self._arena, owner_of, len(owners), adapt), list(adapters)
+        for _ in range(steps):
+            for schedule in dict.fromkeys(self._schedule_of[generation] for generation in generations):
+                schedule.start()
+            self._prefill(stepper, generations)
+            generations = [generation for generation in generations if self._release(generation)]
+            for generation in generations:
+                self._schedule_of[generation].grow(generation)
+            if not (rows := [(generation, sample) for generation in generations for sample in generation.running]):
+                return
+            self._hold_blocks()
+            stepper.decode(rows)
+            generations = [generation for generation in generations if self._release(generation)]
+
+    def _prefill(self, stepper: Stepper, generations: Sequence[Generation]) -> None:
+        fills: list[Fill] = []
+        for generation in generations:
+            if (running := generation.running) and not generation.prompt.cached:
+                fills.append((generation, None))
+            fills += [(generation, sample) for sample in running if sample.held.cached < len(sample.tokens) - 1]
+        sizes = [len(fill_tokens(each)) for each in fills]
+        for indices in fill(range(len(fills)), sizes, self._settings.micro_batch_tokens):
+            self._hold_blocks()
+            stepper.prefill([fills[index] for index in indices])
+
+    def _hold_blocks(self) -> None:
+        self._arena.hold(self._blocks[self._stage.groups.place.dp].ever_used)
+
+    def _release(self, generation: Generation) -> bool:
+        """Free what it no longer needs. Whether it goes on."""
+        self._schedule_of[generation].release(generation)
+        if not generation.unfinished:
+            del self._schedule_of[generation]
+        return generation in self._schedule_of

@@ -22,7 +22,7 @@ class Objective:
     def of(cls, loss: Loss, data: Sequence[Datum], device: torch.device) -> "Objective":
         def column(name: str, default: float) -> Tensor:
             values = [value for d in data for value in getattr(d, name) or [default] * len(d.tokens)]
-            return torch.tensor(values, dtype=torch.float32, device=device)
+            return torch.tensor(values, dtype=torch.float32).to(device)
 
         return cls(loss, column("weights", 1.0), column("logprobs", 0.0), column("advantages", 0.0))
 

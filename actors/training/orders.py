@@ -4,30 +4,34 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from pissa_serve.actors.models.vocabulary import check_ids
+from pissa_serve.actors.sampling.orders import SamplerSettings
 from pissa_serve.clients.errors import InvalidRequestError
 from pissa_serve.clients.schemas.base import DType
 from pissa_serve.clients.schemas.layout import Layout
-from pissa_serve.clients.schemas.pools import Tier
+from pissa_serve.clients.schemas.pools import Budgets, Kernels, Tier
 from pissa_serve.clients.schemas.training import Datum, Loss
 
 
 @dataclass(frozen=True)
 class TrainerSettings:
-    """Budgets are per rank."""
+    """Budgets are per rank. Those left open are chosen once the base is loaded."""
 
     layout: Layout
     dtype: DType
     max_sequence_tokens: int
     spill: str
     """A folder or `s3://` prefix for the adapter store's lowest tier. Each rank reads back only what it wrote."""
-    micro_batch_tokens: int = 2048
-    device_bytes: int = 4 * 2**30
+    micro_batch_tokens: int | None = None
+    device_bytes: int | None = None
     host_bytes: int = 4 * 2**30
-    cache_tokens: int = 2**16
-    """The key-value cache of all sampling together, and so the most that one request may take."""
+    cache_tokens: int | None = None
+    """The key-value cache of all sampling together, and so the longest that one sample may get."""
     mixing: bool = True
     recompute: bool = False
-    grouped_experts: bool = True
+    kernels: Kernels = "torch"
+
+    def for_sampler(self, budgets: Budgets) -> SamplerSettings:
+        return SamplerSettings(self.max_sequence_tokens, budgets.micro_batch_tokens, budgets.cache_tokens, self.mixing)
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,9 @@
-"""One pass of several tenants' data over the base."""
+"""One pass of several adapters' data over the base."""
 
+import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 import torch.distributed as dist
@@ -10,7 +11,6 @@ from torch import Tensor
 
 from pissa_serve.actors.adapters.optimizer import commit_gradient
 from pissa_serve.actors.adapters.state import AdapterState
-from pissa_serve.actors.formats.tensor_reader import is_finite
 from pissa_serve.actors.models.adapting import adapt_with
 from pissa_serve.actors.models.batch import pack
 from pissa_serve.actors.models.head import score_rows
@@ -24,18 +24,19 @@ from pissa_serve.clients.schemas.training import PassResult
 
 
 def run_pass(
-    stage: Stage, works: Sequence[Work], tenants: Sequence[AdapterState | None], backward: bool, micro_batch_tokens: int
+    stage: Stage,
+    works: Sequence[Work],
+    adapters: Sequence[AdapterState | None],
+    backward: bool,
+    micro_batch_tokens: int,
 ) -> list[PassResult | PissaError]:
-    """Every rank gets the same results. Each tenant may appear once."""
-    learners = {index: tenant for index, tenant in enumerate(tenants) if tenant and backward}
-    for index, tenant in learners.items():
-        tenant.open_request(works[index].first)
-    logprobs = _logprobs(stage, works, tenants, backward, micro_batch_tokens)
-    overflowed = [
-        index in learners and not is_finite(learners[index].tensors["partial"]) for index in range(len(works))
-    ]
+    """Every rank gets the same results. Each adapter may appear once."""
+    learners = {index: adapter for index, adapter in enumerate(adapters) if adapter and backward}
+    for index, adapter in learners.items():
+        adapter.open_request(works[index].first)
+    logprobs = _logprobs(stage, works, adapters, backward, micro_batch_tokens)
     # One collective tells every rank all log-probabilities, and whose gradient is not finite on any rank.
-    shared = torch.cat((logprobs.cpu(), torch.tensor(overflowed, dtype=torch.float32)))
+    shared = torch.cat((logprobs, _overflowed(learners, len(works))))
     dist.all_reduce(shared)
     *scores, faults = shared.split([*(sum(len(datum.tokens) for datum in work.data) for work in works), len(works)])
     results: list[PassResult | PissaError] = []
@@ -45,7 +46,7 @@ def run_pass(
             what = "gradient" if math.isfinite(loss) else "loss"
             results.append(InvalidRequestError(f"The {what} is not finite. The request has changed nothing."))
             if index in learners:
-                learners[index].drop("partial")
+                del learners[index].tensors["partial"]
             continue
         if index in learners and work.last:
             commit_gradient(learners[index], stage.groups)
@@ -54,44 +55,54 @@ def run_pass(
     return results
 
 
+def _overflowed(learners: Mapping[int, AdapterState], works: int) -> Tensor:
+    """1 for each work whose gradient is not finite on this rank. The device is read once for all."""
+    flags = torch.zeros(works)
+    gradients = {index: each.tensors["partial"] for index, each in learners.items() if each.layout.size}
+    if gradients:
+        extremes = torch.stack([extreme for gradient in gradients.values() for extreme in gradient.aminmax()])
+        flags[list(gradients)] = extremes.cpu().view(-1, 2).isfinite().all(1).logical_not().float()
+    return flags
+
+
 def _logprobs(
-    stage: Stage, works: Sequence[Work], tenants: Sequence[AdapterState | None], backward: bool, micro_batch_tokens: int
+    stage: Stage,
+    works: Sequence[Work],
+    adapters: Sequence[AdapterState | None],
+    backward: bool,
+    micro_batch_tokens: int,
 ) -> Tensor:
-    """All works' log-probabilities end to end. Each is given by one rank, and is zero on the others."""
+    """All works' log-probabilities end to end, on the host. Each is given by one rank, and is zero on the others."""
     place, device = stage.groups.place, stage.groups.device
     sequences = [(owner, datum) for owner, work in enumerate(works) for datum in work.data]
     sizes = [(owner, len(datum.tokens)) for owner, datum in sequences]
-    starts = list(itertools.accumulate((size for _, size in sizes), initial=0))
     plan = plan_micro_batches(sizes, place.layout.dp, micro_batch_tokens)[place.dp]
-    adapt = adapt_with(tenants) if any(tenants) else None
-    batches = [
-        pack(
-            [(sequences[i][0], torch.tensor(sequences[i][1].tokens)) for i in members],
-            multiple=place.layout.tp,
-            device=device,
-            adapt=adapt,
-            mixed=len(works) > 1,
-        )
-        for members in plan
-    ]
-    result = torch.zeros(starts[-1], device=device)
+    adapt = adapt_with([adapter.operands(backward) if adapter else () for adapter in adapters])
+    # Everything goes to the device now: a copy from the host in mid-pass would wait for all that was launched.
+    batches, targets, objectives = [], [], []
+    for members in ([sequences[index] for index in indices] for indices in plan):
+        inputs = [(owner, datum.tokens) for owner, datum in members]
+        batches.append(pack(inputs, owners=len(works), multiple=place.layout.tp, device=device, adapt=adapt))
+        if place.last_stage:
+            targets.append(
+                torch.tensor([t for _, datum in members for t in datum.targets], dtype=torch.long).to(device)
+            )
+            by_loss = itertools.groupby(members if backward else (), key=lambda member: works[member[0]].loss)
+            objectives.append([Objective.of(loss, [datum for _, datum in run], device) for loss, run in by_loss])
+    scores = []
 
     def finish(index: int, hidden: Tensor) -> Tensor | None:
-        members = [sequences[i] for i in plan[index]]
-        targets = torch.tensor([t for _, datum in members for t in datum.targets], dtype=torch.long, device=device)
-        objectives = [
-            Objective.of(works[owner].loss, [datum for _, datum in owned], device)
-            for owner, owned in itertools.groupby(members if backward else (), key=lambda member: member[0])
-        ]
-        logprobs, gradient = score_rows(
-            stage, batches[index], hidden, targets, (lambda *args: _slopes(objectives, *args)) if backward else None
-        )
-        if place.tp == 0:
-            for i, piece in zip(plan[index], logprobs.split([sizes[i][1] for i in plan[index]]), strict=True):
-                result[starts[i] : starts[i + 1]] = piece
+        slopes = functools.partial(_slopes, objectives[index]) if backward else None
+        logprobs, gradient = score_rows(stage, batches[index].owners, adapt, hidden, targets[index], slopes)
+        scores.append(logprobs)
         return gradient
 
     (run_forward_backward if backward else run_forward)(stage, batches, finish)
+    starts = list(itertools.accumulate((size for _, size in sizes), initial=0))
+    result = torch.zeros(starts[-1])
+    if place.last_stage and place.tp == 0:
+        rows = [row for indices in plan for index in indices for row in range(starts[index], starts[index + 1])]
+        result[torch.tensor(rows, dtype=torch.long)] = torch.cat(scores).cpu()
     return result
 
 

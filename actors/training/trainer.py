@@ -15,7 +15,7 @@ from pissa_serve.actors.adapters.saving import Save, begin_save
 from pissa_serve.actors.adapters.spec import AdapterSpec, FromCheckpoint, FromPeft, Origin
 from pissa_serve.actors.adapters.state import AdapterState
 from pissa_serve.actors.adapters.store import AdapterStore
-from pissa_serve.actors.distributed.agreement import from_all_ranks
+from pissa_serve.actors.distributed.agreement import from_all_ranks, together
 from pissa_serve.actors.distributed.memory import keep_freed_memory
 from pissa_serve.actors.formats.checkpoint import CheckpointReader
 from pissa_serve.actors.formats.checkpoint_index import CheckpointIndex, read_index
@@ -31,11 +31,13 @@ from pissa_serve.actors.sampling.orders import SampleWork
 from pissa_serve.actors.sampling.sampler import Sampler
 from pissa_serve.actors.sampling.stopping import StopRules
 from pissa_serve.actors.storage.store import open_store
+from pissa_serve.actors.training.budgets import choose_budgets
 from pissa_serve.actors.training.orders import StoreStatus, TrainerSettings, Work, check_data
 from pissa_serve.actors.training.passes import run_pass
 from pissa_serve.clients.errors import ArtifactError, InvalidRequestError, PissaError
 from pissa_serve.clients.schemas.lora import LoraSettings
 from pissa_serve.clients.schemas.manifest import SourceRecord
+from pissa_serve.clients.schemas.pools import Budgets
 from pissa_serve.clients.schemas.sampling import SampleResult
 from pissa_serve.clients.schemas.training import AdamSettings, PassResult, StepResult
 
@@ -62,14 +64,15 @@ class Trainer:
             groups,
             weights,
             getattr(torch, settings.dtype),
-            grouped_experts=settings.grouped_experts,
+            kernels=settings.kernels,
             recompute=settings.recompute,
         )
         digests = {name: digest for part in from_all_ranks(hashing.result()) for name, digest in part.items()}
         self._base = source.record(fingerprint(source.tensors, digests))
-        self.store = AdapterStore(groups.device, settings.device_bytes, settings.host_bytes, open_store(settings.spill))
+        self._budgets = budgets = choose_budgets(self.stage, settings)
+        self.store = AdapterStore(groups.device, budgets.device_bytes, settings.host_bytes, open_store(settings.spill))
         self.pissa = PissaCache(self.stage, source, weights)
-        self._sampler = Sampler(self.stage, self.store, StopRules(source), settings)
+        self._sampler = Sampler(self.stage, self.store, StopRules(source), settings.for_sampler(budgets))
         self._saves: dict[str, Save] = {}
         if groups.device.type == "cpu":
             keep_freed_memory()
@@ -78,6 +81,9 @@ class Trainer:
     def base(self) -> SourceRecord:
         return self._base
 
+    def budgets(self) -> Budgets:
+        return self._budgets
+
     def status(self) -> StoreStatus:
         store = self.store
         return StoreStatus(store.tiers(), dict(store.used), dict(store.moves), dict(store.moved_bytes))
@@ -85,23 +91,18 @@ class Trainer:
     def create(self, name: str, spec: AdapterSpec, origin: Origin = None, frozen: bool = False) -> None:
         """With an origin, `spec` must have its settings and kind. A frozen adapter can only be run forward."""
         layout = self._layout(spec.settings)
-        final_layout = self._frozen_layout(spec) if frozen else layout
-        self.store.check_new(name, spec, final_layout, frozen)
+        self.store.check_new(name, spec, layout, frozen)
         if origin is None and spec.init == "pissa":
-            targeted = select_projections(self.stage.architecture.projections, spec.settings)
-            self.pissa.prepare([p for p in targeted if p.name != HEAD], spec.settings)
-
-        def build() -> origins.State:
-            state = self._state(spec, layout, origin)
-            return origins.frozen(AdapterState(spec, layout, state), final_layout) if frozen else state
-
-        self.store.add(name, spec, final_layout, frozen, build)
+            tensors = self._from_decomposition(spec, layout)
+        else:
+            tensors = together(lambda: self._read(spec, layout, origin))
+        build = functools.partial(origins.on_device, tensors, spec, layout, frozen, self._groups.device)
+        self.store.add(name, spec, layout, frozen, build)
 
     def freeze(self, name: str, frozen_name: str) -> None:
         """Keep the adapter as it is now, to sample from while training goes on."""
-        tenant = self._trainable(self.store.resident(name))
-        layout = self._frozen_layout(tenant.spec)
-        self.store.add(frozen_name, tenant.spec, layout, True, lambda: origins.frozen(tenant, layout))
+        adapter = self._trainable(self.store.resident(name))
+        self.store.add(frozen_name, adapter.spec, adapter.layout, True, adapter.frozen_copy)
 
     def delete(self, name: str) -> None:
         self.store.remove(name)
@@ -114,15 +115,15 @@ class Trainer:
     ) -> list[PassResult | PissaError] | None:
         """One result for each work, whose failure touches no other. With `backward`, an adapter may appear once."""
         results: dict[int, PassResult | PissaError] = {}
-        for tenants in self.store.in_groups([work.adapter for work in works], self._settings.mixing):
+        for adapters in self.store.in_groups([work.adapter for work in works], self._settings.mixing):
             ready = {}
-            for index, tenant in tenants.items():
+            for index, adapter in adapters.items():
                 try:
-                    ready[index] = self._checked(works[index], tenant, backward)
+                    ready[index] = self._checked(works[index], adapter, backward)
                 except PissaError as error:
                     results[index] = error
             if ready:
-                budget = micro_batch_tokens or self._settings.micro_batch_tokens
+                budget = micro_batch_tokens or self._budgets.micro_batch_tokens
                 outcomes = run_pass(self.stage, [works[i] for i in ready], list(ready.values()), backward, budget)
                 results.update(zip(ready, outcomes, strict=True))
         return self._from_first_rank([results[index] for index in range(len(works))])
@@ -142,9 +143,9 @@ class Trainer:
 
     def begin_save(self, name: str, location: str, optimizer: bool = True) -> None:
         """Copy the adapter and start writing it. With `optimizer`, Adam's state and a pending gradient are included."""
-        tenant = self._trainable(self.store.resident(name))
+        adapter = self._trainable(self.store.resident(name))
         self._saves[location] = begin_save(
-            tenant, self._groups, self._base, open_store(location), optimizer, self._writer
+            adapter, self._groups, self._base, open_store(location), optimizer, self._writer
         )
 
     def finish_save(self, location: str, wait: bool = True) -> CheckpointIndex | None:
@@ -154,17 +155,20 @@ class Trainer:
             self._saves[location] = save
         return index
 
-    def _new_layout(self, settings: LoraSettings, widen: int = 1) -> FlatLayout:
+    def _new_layout(self, settings: LoraSettings) -> FlatLayout:
         targeted = select_projections(self.stage.architecture.projections, settings)
-        return FlatLayout(self.stage.sites.values(), targeted, settings, widen)
+        return FlatLayout(self.stage.sites.values(), targeted, settings)
 
-    def _frozen_layout(self, spec: AdapterSpec) -> FlatLayout:
-        return self._layout(spec.settings, 2 if spec.init == "pissa" else 1)
+    def _from_decomposition(self, spec: AdapterSpec, layout: FlatLayout) -> origins.Tensors:
+        targeted = select_projections(self.stage.architecture.projections, spec.settings)
+        self.pissa.prepare([p for p in targeted if p.name != HEAD], spec.settings)
+        tensors = together(lambda: origins.fresh(spec, layout, self.pissa))
+        self.store.count_cache(self.pissa.nbytes, self.pissa.clear)
+        return tensors
 
-    def _state(self, spec: AdapterSpec, layout: FlatLayout, origin: Origin) -> origins.State:
-        device = self._groups.device
+    def _read(self, spec: AdapterSpec, layout: FlatLayout, origin: Origin) -> origins.Tensors:
         if origin is None:
-            return origins.fresh(spec, layout, device, self.pissa)
+            return origins.fresh(spec, layout, self.pissa)
         store = open_store(origin.location)
         if isinstance(origin, FromCheckpoint):
             index = read_index(store)
@@ -172,23 +176,21 @@ class Trainer:
             _check_unchanged(origin, spec, index.settings, index.init)
             if origin.optimizer and "exp_avg" not in index.kinds:
                 raise ArtifactError("The checkpoint was saved without optimizer state. Load only its weights.")
-            return origins.from_checkpoint(spec, layout, device, CheckpointReader(store, index), origin.optimizer)
+            return origins.from_checkpoint(layout, CheckpointReader(store, index), origin.optimizer)
         adapter = read_peft_adapter(store, self.stage.architecture, self._base)
         _check_unchanged(origin, spec, adapter.settings, "lora")
-        state = origins.blank(spec, layout, device)
-        origins.fill(state["weight"], layout, functools.partial(adapter.read, TensorReader(store, adapter.entries)))
-        return state
+        return {"weight": origins.filled(layout, functools.partial(adapter.read, TensorReader(store, adapter.entries)))}
 
-    def _checked(self, work: Work, tenant: AdapterState | PissaError | None, backward: bool) -> AdapterState | None:
-        if isinstance(tenant, PissaError):
-            raise tenant
+    def _checked(self, work: Work, adapter: AdapterState | PissaError | None, backward: bool) -> AdapterState | None:
+        if isinstance(adapter, PissaError):
+            raise adapter
         check_data(work.data, work.loss, self.stage.architecture.vocab_size, self._settings.max_sequence_tokens)
-        return self._trainable(tenant) if backward else tenant
+        return self._trainable(adapter) if backward else adapter
 
-    def _trainable(self, tenant: AdapterState | None) -> AdapterState:
-        if tenant is None or tenant.frozen:
+    def _trainable(self, adapter: AdapterState | None) -> AdapterState:
+        if adapter is None or adapter.frozen:
             raise InvalidRequestError("The base and frozen adapters can only be run forward.")
-        return tenant
+        return adapter
 
     def _from_first_rank(self, result: Result) -> Result | None:
         return result if self._groups.place.rank == 0 else None

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, SerializerFunctionWrapHandler, field_serializer
 
 from pissa_serve.clients.schemas.base import Answer, DType, Location
 from pissa_serve.clients.schemas.layout import Layout, LayoutOptions
@@ -11,7 +11,9 @@ from pissa_serve.clients.schemas.training import MAX_SEQUENCE_TOKENS
 
 PoolStatus = Literal["starting", "ready", "recovering", "failed", "stopped"]
 Tier = Literal["device", "host", "storage"]
+Kernels = Literal["torch", "transformer-engine"]
 Seconds = Annotated[float, Field(gt=0, le=1e9)]
+_FROM_MEMORY = "Default: on a GPU, from the memory that the base leaves free."
 
 
 class PoolRequest(LayoutOptions):
@@ -25,12 +27,15 @@ class PoolRequest(LayoutOptions):
     max_sequence_tokens: int | None = Field(
         None, ge=1, le=MAX_SEQUENCE_TOKENS, description="Default: the model's context length, up to 32,768."
     )
-    micro_batch_tokens: int = Field(2048, ge=1, le=MAX_SEQUENCE_TOKENS)
-    cache_tokens: int = Field(2**16, ge=1, le=2**40, description="The key-value cache for all sampling together.")
-    device_bytes: int = Field(4 * 2**30, ge=1, le=2**60, description="For adapters on the device.")
+    micro_batch_tokens: int | None = Field(None, ge=1, le=MAX_SEQUENCE_TOKENS, description=_FROM_MEMORY)
+    cache_tokens: int | None = Field(
+        None, ge=1, le=2**40, description=f"The key-value cache for all sampling together. {_FROM_MEMORY}"
+    )
+    device_bytes: int | None = Field(None, ge=1, le=2**60, description=f"For adapters on the device. {_FROM_MEMORY}")
     host_bytes: int = Field(4 * 2**30, ge=0, le=2**60, description="For adapters in host memory.")
     mixing: bool = Field(True, description="Pack several adapters into one pass. Off: results repeat bit for bit.")
     recompute: bool = Field(False, description="Recompute activations in the backward pass, to save memory.")
+    kernels: Kernels = Field("torch", description="Whose norms and dense linears the base uses.")
 
     deadline_seconds: Seconds = Field(600, description="Ranks that take longer over one pass are restarted.")
     snapshot_seconds: Seconds = Field(60, description="Snapshot an adapter after so much work on it.")
@@ -54,6 +59,14 @@ class RankInfo(Answer):
     gpu_bytes: int | None = Field(description="What torch has reserved on its GPU.")
 
 
+class Budgets(Answer):
+    """How a rank's device is shared out. The defaults are those of a CPU, whose memory is not the rank's own."""
+
+    micro_batch_tokens: int = 2048
+    device_bytes: int = 4 * 2**30
+    cache_tokens: int = 2**16
+
+
 class PoolState(Answer):
     """What only a running pool knows."""
 
@@ -62,6 +75,7 @@ class PoolState(Answer):
     ranks: tuple[RankInfo, ...] = ()
     queued_requests: int = 0
     adapter_bytes: dict[Tier, int] = Field({}, description="What adapters take on each rank, by tier.")
+    budgets: Budgets | None = Field(None, description="As set, or as the ranks chose them. Null until they have.")
     micro_batch_tokens: int | None = Field(None, description="Below the setting once a rank has run out of memory.")
     recoveries: int = Field(0, description="How often the present coordinator has rebuilt the ranks.")
 
@@ -69,7 +83,14 @@ class PoolState(Answer):
 class PoolInfo(PoolState, BaseFacts):
     id: str
     name: str = Field(description="What tenants pass as `model`.")
-    settings: PoolRequest = Field(description="With nothing left open.")
+    settings: PoolRequest = Field(
+        description="With nothing left open. A budget that the ranks have yet to choose shows as on a CPU."
+    )
+
+    @field_serializer("settings", mode="wrap")
+    def _readable_by_older_clients(self, settings: PoolRequest, serialize: SerializerFunctionWrapHandler):  # type: ignore[no-untyped-def]
+        """They refuse settings that they do not know. Without a return type, the schema stays that of the field."""
+        return {name: value for name, value in serialize(settings).items() if (name, value) != ("kernels", "torch")}
 
 
 class PoolList(Answer):

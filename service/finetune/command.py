@@ -56,7 +56,7 @@ def train(
     ep: Annotated[int | None, _pool("Expert-parallel size.")] = None,
     etp: Annotated[int | None, _pool("Tensor-parallel size within an expert. Default: tp.")] = None,
     ranks: Annotated[int | None, _pool("More than the layout needs are data-parallel replicas.")] = None,
-    micro_batch_tokens: Annotated[int | None, _pool("Default: 2048.")] = None,
+    micro_batch_tokens: Annotated[int | None, _pool("Default: 2048, or on GPUs from their free memory.")] = None,
     recompute: Annotated[bool | None, _pool("Recompute activations, to save memory. Default: off.")] = None,
     server: Annotated[
         str | None, typer.Option(metavar="URL", help="Train on this server. Default: PISSA_SERVER, or a private one.")

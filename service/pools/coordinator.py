@@ -122,7 +122,9 @@ class Coordinator:
                 self._report("failed", error)
                 return False
             stack.callback(ranks.close)
-            engine = Engine(self._settings, plan, ranks, journal, self._state.micro_batch_tokens or 1)
+            tokens = self._state.micro_batch_tokens or ranks.budgets.micro_batch_tokens
+            self._update(budgets=ranks.budgets, micro_batch_tokens=tokens)
+            engine = Engine(self._settings, plan, ranks, journal, tokens)
             stack.callback(engine.close)
             try:
                 self._feed(engine, ranks, journal)

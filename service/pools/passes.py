@@ -42,7 +42,7 @@ class Passes:
         self._ranks, self._journal, self._residence, self._micro = ranks, journal, residence, micro_batch_tokens
         layout = ranks.settings.layout
         # Enough micro-batches to keep every replica and pipeline stage at work.
-        self.pass_tokens = ranks.settings.micro_batch_tokens * layout.dp * (2 * layout.pp - 1)
+        self.pass_tokens = ranks.budgets.micro_batch_tokens * layout.dp * (2 * layout.pp - 1)
 
     def candidate(self, lane: Lane, ticket: Ticket) -> Candidate[Lane | None]:
         if ticket.work is None and ticket.tokens > self.pass_tokens:

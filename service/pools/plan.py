@@ -19,7 +19,7 @@ DEFAULT_SEQUENCE_TOKENS = 2**15
 class PoolPlan:
     alias: str
     settings: PoolRequest
-    """With nothing left open."""
+    """With nothing left open but the budgets that the ranks choose."""
     facts: BaseFacts
     source: ModelSource
     architecture: Architecture
@@ -53,7 +53,7 @@ def plan_pool(request: PoolRequest) -> PoolPlan:
 
 
 def trainer_settings(settings: PoolRequest, spill: str = "") -> TrainerSettings:
-    """From settings with nothing left open."""
+    """From a plan's settings."""
     layout = Layout(**settings.model_dump(include=set(Layout.model_fields)))
     return TrainerSettings(
         layout, spill=spill, **settings.model_dump(include=set(TrainerSettings.__dataclass_fields__))

@@ -7,7 +7,7 @@ from pissa_serve.actors.launch.rank_group import RankGroup
 from pissa_serve.actors.storage.store import open_store
 from pissa_serve.clients.errors import PissaError
 from pissa_serve.clients.schemas.manifest import SourceRecord
-from pissa_serve.clients.schemas.pools import RankInfo
+from pissa_serve.clients.schemas.pools import Budgets, RankInfo
 from pissa_serve.service.pools.lanes import Ticket
 from pissa_serve.service.pools.plan import PoolPlan, trainer_settings
 
@@ -42,6 +42,7 @@ class Ranks:
             together=(self.settings.layout.tp, self.settings.layout.etp),
         )
         self.base: SourceRecord = self.call("base")
+        self.budgets: Budgets = self.call("budgets")
 
     def call(self, method: str, *args: Any, slow: bool = False) -> Any:
         """A Trainer method's result. A PissaError is a refusal, after which the ranks are still in step."""

@@ -10,7 +10,7 @@ from pissa_serve.actors.formats.checkpoint_index import read_index
 from pissa_serve.actors.sampling.orders import SampleWork
 from pissa_serve.actors.storage.store import open_store
 from pissa_serve.clients.errors import PissaError
-from pissa_serve.clients.schemas.sampling import SampleResult
+from pissa_serve.clients.schemas.sampling import SampleRequest, SampleResult
 from pissa_serve.service.pools import meters
 from pissa_serve.service.pools.lanes import Ticket
 from pissa_serve.service.pools.payloads import Frozen
@@ -19,6 +19,8 @@ from pissa_serve.service.records.journal import Journal, Outcome
 
 STEPS = 4
 """Tokens for each sample at one turn."""
+LIKELY_TOKENS = 256
+"""How long a sample is taken to get, unless its limit is lower."""
 MAX_UNUSED_SAMPLERS = 32
 UNUSED_SECONDS = 120
 
@@ -55,7 +57,7 @@ class Samplers:
 
 
 class Sampling:
-    """A ticket's tokens are the most cache that it can come to need."""
+    """The ranks pause samples when their cache is full. Admitting no more than is likely to fit makes that rare."""
 
     def __init__(self, ranks: Ranks, journal: Journal, samplers: Samplers, pass_tokens: int) -> None:
         self._ranks, self._journal, self._samplers, self._pass_tokens = ranks, journal, samplers, pass_tokens
@@ -94,24 +96,34 @@ class Sampling:
         return served
 
     def _admitted(self, lead: Callable[[str], int], served: Counter[str]) -> Iterator[Ticket]:
-        """The tenant that holds the least cache goes first. While it does not fit, nobody passes it."""
+        """The tenant that holds the least cache goes first, and while it does not fit, nobody passes it.
+
+        One that holds none always gets in, so that another's long samples cannot keep it waiting.
+        """
+        room = self._ranks.budgets.cache_tokens * self._ranks.settings.layout.dp
         while self._waiting and served.total() < self._pass_tokens:
             held: Counter[str] = Counter()
             for running in self._running.values():
-                held[running.tenant] += running.tokens
+                held[running.tenant] += _likely_tokens(running.work.request)
             tenant = min(self._waiting, key=lambda tenant: (held[tenant], lead(tenant)))
             ticket = self._waiting[tenant][0]
             suspected = ticket.crashes or any(running.crashes for running in self._running.values())
-            if self._running and (suspected or held.total() + ticket.tokens > self._ranks.settings.cache_tokens):
+            if self._running and suspected:
+                return
+            ticket.work = ticket.work or self._journal.payload(ticket)
+            if held[tenant] and held.total() + _likely_tokens(ticket.work.request) > room:
                 return
             queue = self._waiting.pop(tenant)
             queue.popleft()
             if queue:
                 self._waiting[tenant] = queue
-            ticket.work = self._journal.payload(ticket)
             served[tenant] += len(ticket.work.request.prompt)
             meters.queue_wait.observe(time.monotonic() - ticket.arrived)
             yield ticket
+
+
+def _likely_tokens(request: SampleRequest) -> int:
+    return len(request.prompt) + request.num_samples * min(request.max_tokens or LIKELY_TOKENS, LIKELY_TOKENS)
 
 
 def _outcome(ticket: Ticket, result: SampleResult | PissaError) -> Outcome:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from sqlalchemy import select, update
 from sqlalchemy.orm import Session
 
-from pissa_serve.clients.errors import ConflictError, InvalidRequestError, NotFoundError
+from pissa_serve.clients.errors import InvalidRequestError, NotFoundError
 from pissa_serve.service.pools.plan import PoolPlan
 from pissa_serve.service.principal import ADMIN, Principal
 from pissa_serve.service.records.database import Database, find
@@ -38,10 +38,9 @@ class PoolRecords:
         raise NotFoundError(f"No pool serves {model[:200]!r}. {served} The operator starts one with --model.")
 
     def start(self, plan: PoolPlan) -> PoolRow:
+        """A pool of that name that is already running stays as it is."""
         with self._database.locked("pools") as session:
             row = _named(session, plan)
-            if row.wanted and row.settings != plan.settings.model_dump(mode="json"):
-                raise ConflictError(f"A pool named {row.name} is running with other settings. Stop it first.")
             if not row.wanted:
                 _want(session, row, plan, configured=False)
             return row

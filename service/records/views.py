@@ -6,7 +6,7 @@ from pissa_serve.clients.schemas.adapters import AdapterInfo
 from pissa_serve.clients.schemas.base import Answer
 from pissa_serve.clients.schemas.checkpoints import CheckpointInfo
 from pissa_serve.clients.schemas.futures import Receipt
-from pissa_serve.clients.schemas.pools import PoolInfo, PoolState, Tier
+from pissa_serve.clients.schemas.pools import Budgets, PoolInfo, PoolState, Tier
 from pissa_serve.service.records.tables import AdapterRow, CheckpointRow, Owned, PoolRow, RequestRow
 
 
@@ -21,7 +21,8 @@ def checkpoint_info(row: CheckpointRow, model: str) -> CheckpointInfo:
 
 
 def pool_info(row: PoolRow, state: PoolState) -> PoolInfo:
-    return PoolInfo(**_columns(row, PoolInfo), **row.facts, **dict(state))
+    chosen = {name: value for name, value in state.budgets or Budgets() if row.settings[name] is None}
+    return PoolInfo(**_columns(row, PoolInfo) | {"settings": row.settings | chosen}, **row.facts, **dict(state))
 
 
 def receipt(row: RequestRow) -> Receipt:

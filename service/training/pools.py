@@ -1,8 +1,8 @@
 """Lists, starts and stops pools."""
 
 from pissa_serve.actors.launch.rank_group import check_cluster_fit
-from pissa_serve.clients.errors import UnavailableError
-from pissa_serve.clients.schemas.pools import PoolInfo, PoolRequest
+from pissa_serve.clients.errors import ConflictError, UnavailableError
+from pissa_serve.clients.schemas.pools import Budgets, PoolInfo, PoolRequest
 from pissa_serve.service.access import Access
 from pissa_serve.service.pools.coordinators import Coordinators
 from pissa_serve.service.pools.plan import plan_pool
@@ -28,12 +28,16 @@ class Pools:
         return self._info(self.records.get(pool_id))
 
     def start(self, principal: Principal, request: PoolRequest) -> PoolInfo:
-        """Starting a running pool with the same settings changes nothing."""
+        """Starting a running pool with the same settings changes nothing. A budget left open agrees with any."""
         Access(self._settings, principal).model(request.model)
         plan = plan_pool(request)
         if not any(row.wanted and row.name == plan.settings.name for row in self.records.all()):
             check_cluster_fit(plan.facts.layout.ranks)
-        return self._info(self.records.start(plan))
+        pool = self._info(self.records.start(plan))
+        left_open = {name for name in Budgets.model_fields if getattr(plan.settings, name) is None}
+        if pool.settings.model_dump(exclude=left_open) != plan.settings.model_dump(exclude=left_open):
+            raise ConflictError(f"A pool named {pool.name} is running with other settings. Stop it first.")
+        return pool
 
     def stop(self, pool_id: str) -> PoolInfo:
         return self._info(self.records.stop(pool_id))

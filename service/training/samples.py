@@ -8,10 +8,9 @@ from sqlalchemy.orm import Session
 from pissa_serve.actors.sampling.orders import sample_length
 from pissa_serve.clients.errors import InvalidRequestError
 from pissa_serve.clients.schemas.checkpoints import EXPORTS
-from pissa_serve.clients.schemas.pools import PoolRequest
+from pissa_serve.clients.schemas.pools import Budgets
 from pissa_serve.clients.schemas.sampling import SampleRequest, SamplingRequest
 from pissa_serve.service.pools.payloads import Frozen, Sampling
-from pissa_serve.service.pools.plan import trainer_settings
 from pissa_serve.service.principal import Principal
 from pissa_serve.service.records.database import Database
 from pissa_serve.service.records.pools import PoolRecords
@@ -30,13 +29,19 @@ class Samples:
 
         def check(session: Session) -> Entry:
             pool = serving()
-            length = sample_length(request, pool.facts["vocab_size"], trainer_settings(PoolRequest(**pool.settings)))
+            cache_tokens = pool.settings["cache_tokens"]
+            length = sample_length(
+                request, pool.facts["vocab_size"], pool.settings["max_sequence_tokens"], cache_tokens
+            )
+            tokens = len(request.prompt) + request.num_samples * (length - len(request.prompt))
+            if request.max_tokens is None:  # few samples come near their limit, so the quota counts a cache's worth
+                tokens = min(tokens, cache_tokens or Budgets().cache_tokens)
             payload = Sampling(
                 request=SampleRequest(**request.model_dump(include=set(SampleRequest.model_fields))),
                 seed=secrets.randbits(63) if request.seed is None else request.seed,
                 frozen=self._frozen(session, principal, request.checkpoint) if request.checkpoint else None,
             )
-            return Entry(pool.id, payload, tokens=length * request.num_samples)
+            return Entry(pool.id, payload, tokens=tokens)
 
         return self._intake.accept(principal.tenant, "sample", request, identity, check)
 

@@ -11,6 +11,3 @@ with warnings.catch_warnings():
     if not torch.cuda.is_available():
         cpu_shim.install()
     import megatron.core.models.gpt.gpt_layer_specs  # noqa: F401
-    from megatron.core.extensions.transformer_engine import HAVE_TE
-
-USE_TRANSFORMER_ENGINE: bool = HAVE_TE and torch.cuda.is_available()

@@ -13,74 +13,60 @@ from megatron.core.transformer import ModuleSpec, TransformerConfig, Transformer
 from megatron.core.transformer.attention import SelfAttentionSubmodules
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
-from megatron.core.transformer.moe.experts import SequentialMLP, TEGroupedMLP
-from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
-from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 
 from pissa_serve.actors.models.decoder_config import DecoderConfig
-from pissa_serve.actors.models.layouts import Place
-from pissa_serve.actors.models.megatron import USE_TRANSFORMER_ENGINE, modules
+from pissa_serve.actors.models.megatron import modules
+from pissa_serve.actors.models.megatron.mixture import Mixture
+from pissa_serve.actors.models.megatron.process_groups import Groups
+from pissa_serve.clients.errors import InvalidRequestError
+from pissa_serve.clients.schemas.layout import Layout
+from pissa_serve.clients.schemas.pools import Kernels
 
 _BUILDERS = hasattr(MLP, "as_mlp_submodule")  # newer releases take partials where 0.16 takes a ModuleSpec
 
 
 @dataclass(frozen=True)
-class _Kernels:
-    """The modules that differ by device. None fuses a norm with a linear, so adapters see the same inputs on both."""
+class _Modules:
+    """What the `kernels` setting chooses. None fuses a norm with a linear, so adapters always see the same inputs."""
 
     norm: Any = modules.RMSNorm
     column: Any = ColumnParallelLinear
     row: Any = RowParallelLinear
-    grouped_column: Any = modules.GroupedLinear
-    grouped_row: Any = modules.RowGroupedLinear
 
 
-def build_gpt(config: DecoderConfig, place: Place, dtype: torch.dtype, grouped_experts: bool) -> Any:
-    kernels = _transformer_engine() if USE_TRANSFORMER_ENGINE else _Kernels()
-    layers = [_layer(config, layer, kernels, grouped_experts) for layer in place.layers(config.num_hidden_layers)]
+def build_gpt(config: DecoderConfig, groups: Groups, dtype: torch.dtype, kernels: Kernels) -> Any:
+    place = groups.place
+    chosen = _Modules() if kernels == "torch" else _transformer_engine(groups.device)
+    layers = [_layer(config, layer, chosen, groups) for layer in place.layers(config.num_hidden_layers)]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Megatron's notices about its own deprecated arguments
         model = GPTModel(
-            _transformer_config(config, place, dtype, grouped_experts),
-            TransformerBlockSubmodules(layer_specs=layers, layer_norm=kernels.norm),
+            _transformer_config(config, place.layout, dtype, kernels),
+            TransformerBlockSubmodules(layer_specs=layers, layer_norm=chosen.norm),
             vocab_size=config.vocab_size + -config.vocab_size % place.layout.tp,
             max_sequence_length=config.max_position_embeddings,
             pre_process=place.first_stage,
             post_process=place.last_stage,
             position_embedding_type="none",  # CoreAttention rotates
         )
-    # Evaluation mode also keeps the router's auxiliary loss and bias updates off, which would couple tenants.
     return model.eval().requires_grad_(False)
 
 
-def _transformer_engine() -> _Kernels:
+def _transformer_engine(device: torch.device) -> _Modules:
     from megatron.core.extensions import transformer_engine as te
 
-    return _Kernels(
-        te.TENorm,
-        te.TEColumnParallelLinear,
-        te.TERowParallelLinear,
-        te.TEColumnParallelGroupedLinear,
-        te.TERowParallelGroupedLinear,
-    )
+    if device.type != "cuda":
+        raise InvalidRequestError("The kernels transformer-engine need GPUs, and the pool's ranks have none.")
+    if not te.HAVE_TE:
+        raise InvalidRequestError(
+            "Transformer Engine is not installed. Install pissa-serve[gpu], or use kernels=torch."
+        )
+    return _Modules(te.TENorm, te.TEColumnParallelLinear, te.TERowParallelLinear)
 
 
-def _transformer_config(config: DecoderConfig, place: Place, dtype: torch.dtype, grouped_experts: bool) -> Any:
-    layout, experts = place.layout, config.experts
-    moe = experts and {
-        "num_moe_experts": experts.count,
-        "moe_ffn_hidden_size": experts.width,
-        "moe_router_topk": experts.top_k,
-        "moe_router_pre_softmax": not experts.renormalize,
-        "moe_router_load_balancing_type": "none",
-        "moe_token_dispatcher_type": "alltoall",  # unlike allgather, it lets ranks bring different numbers of tokens
-        "moe_grouped_gemm": grouped_experts,
-        "moe_shared_expert_intermediate_size": experts.shared_width or None,
-        "moe_shared_expert_gate": bool(experts.shared_width),
-        "expert_model_parallel_size": layout.ep,
-        "expert_tensor_parallel_size": layout.etp,
-    }
+def _transformer_config(config: DecoderConfig, layout: Layout, dtype: torch.dtype, kernels: Kernels) -> Any:
+    """Megatron is told of no experts: `Mixture` holds them."""
     return TransformerConfig(
         num_layers=config.num_hidden_layers,
         hidden_size=config.hidden_size,
@@ -104,42 +90,40 @@ def _transformer_config(config: DecoderConfig, place: Place, dtype: torch.dtype,
         pipeline_dtype=dtype,
         bf16=dtype == torch.bfloat16,
         fp16=dtype == torch.float16,
-        # Parameters stay untouched host pages until they are loaded.
-        use_cpu_initialization=True,
+        # Megatron's parameters stay untouched host pages until they are loaded. Transformer Engine's wrappers would
+        # fill whole fp32 matrices there whatever they are told, so those are made on the device.
+        use_cpu_initialization=kernels == "torch",
         perform_initialization=False,
-        **(moe or {}),
     )
 
 
-def _layer(config: DecoderConfig, layer: int, kernels: _Kernels, grouped_experts: bool) -> Any:
-    head_norm = kernels.norm if config.qk_norm else None
+def _layer(config: DecoderConfig, layer: int, chosen: _Modules, groups: Groups) -> Any:
+    head_norm = chosen.norm if config.qk_norm else None
     add = modules.residual_add(config.multipliers.residual)
-    linears = MLPSubmodules(linear_fc1=kernels.column, linear_fc2=kernels.row)
+    linears = MLPSubmodules(linear_fc1=chosen.column, linear_fc2=chosen.row)
     if config.has_experts(layer):
-        grouped = MLPSubmodules(linear_fc1=kernels.grouped_column, linear_fc2=kernels.grouped_row)
-        experts = _spec(TEGroupedMLP, grouped) if grouped_experts else _spec(SequentialMLP, linears)
-        mlp = _spec(MoELayer, MoESubmodules(experts=experts, shared_experts=_spec(SharedExpertMLP, linears)))
+        mlp = _spec(Mixture, experts=config.experts, groups=groups, linears=linears)
     else:
-        mlp = _spec(MLP.as_mlp_submodule if _BUILDERS else MLP, linears)
+        mlp = _spec(MLP.as_mlp_submodule if _BUILDERS else MLP, submodules=linears)
     attention = SelfAttentionSubmodules(
-        linear_qkv=kernels.column,
+        linear_qkv=chosen.column,
         core_attention=modules.CoreAttention,
-        linear_proj=kernels.row,
+        linear_proj=chosen.row,
         q_layernorm=head_norm,
         k_layernorm=head_norm,
     )
     return ModuleSpec(
         TransformerLayer,
         submodules=TransformerLayerSubmodules(
-            input_layernorm=kernels.norm,
+            input_layernorm=chosen.norm,
             self_attention=ModuleSpec(modules.StackedSelfAttention, {"attn_mask_type": AttnMaskType.causal}, attention),
             self_attn_bda=add,
-            pre_mlp_layernorm=kernels.norm,
+            pre_mlp_layernorm=chosen.norm,
             mlp=mlp,
             mlp_bda=add,
         ),
     )
 
 
-def _spec(module: Any, submodules: Any) -> Any:
-    return functools.partial(module, submodules=submodules) if _BUILDERS else ModuleSpec(module, submodules=submodules)
+def _spec(module: Any, **arguments: Any) -> Any:
+    return functools.partial(module, **arguments) if _BUILDERS else ModuleSpec(module, params=arguments)

@@ -1,6 +1,6 @@
 """The modules that we hand to Megatron through its layer spec."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from megatron.core.transformer.attention import SelfAttention
 from torch import Tensor, nn
 
-from pissa_serve.actors.kernels.cpu_products import frozen_linear
 from pissa_serve.actors.models.batch import Batch
 from pissa_serve.actors.models.decoder_config import DecoderConfig
 from pissa_serve.actors.models.rope import Rotation
@@ -69,28 +68,6 @@ class StackedSelfAttention(SelfAttention):  # type: ignore[misc]
         if self.config.qk_layernorm:
             query, key = self.q_layernorm(query), self.k_layernorm(key)
         return query, key, value
-
-
-class GroupedLinear(nn.Module):
-    """The torch counterpart of Transformer Engine's grouped linear, with the same `weight0…N`."""
-
-    def __init__(self, num_gemms: int, input_size: int, output_size: int, *, config: Any, **_: Any) -> None:
-        super().__init__()
-        for expert in range(num_gemms):
-            weight = torch.empty(self._local_shape(output_size, input_size, config), dtype=config.params_dtype)
-            self.register_parameter(f"weight{expert}", nn.Parameter(weight))
-
-    def _local_shape(self, outputs: int, inputs: int, config: Any) -> tuple[int, int]:
-        return outputs // config.expert_tensor_parallel_size, inputs
-
-    def forward(self, rows: Tensor, rows_per_expert: Sequence[int]) -> tuple[Tensor, None]:
-        pieces = zip(rows.split(list(rows_per_expert)), self.parameters(), strict=True)
-        return torch.cat([frozen_linear(piece, weight) for piece, weight in pieces]), None
-
-
-class RowGroupedLinear(GroupedLinear):
-    def _local_shape(self, outputs: int, inputs: int, config: Any) -> tuple[int, int]:
-        return outputs, inputs // config.expert_tensor_parallel_size
 
 
 def residual_add(multiplier: float) -> Callable[..., Any]:

@@ -21,6 +21,8 @@ class Groups:
     dp: ProcessGroup
     etp: ProcessGroup
     ep: ProcessGroup
+    experts: ProcessGroup
+    """The ranks that hold one copy of the experts between them: `etp` within `ep`."""
     expert_dp: ProcessGroup
 
 
@@ -49,5 +51,6 @@ def join(layout: Layout) -> Groups:
         dp=parallel_state.get_data_parallel_group(),
         etp=parallel_state.get_expert_tensor_parallel_group(),
         ep=parallel_state.get_expert_model_parallel_group(),
+        experts=parallel_state.get_expert_tensor_and_model_parallel_group(),
         expert_dp=parallel_state.get_expert_data_parallel_group(),
     )

@@ -10,17 +10,20 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from pissa_serve.actors.formats.projection import HEAD
+from pissa_serve.actors.kernels.row_groups import RowGroups
 from pissa_serve.actors.models.architecture import EMBEDDING, FINAL_NORM, Architecture
-from pissa_serve.actors.models.batch import Adapt, Batch, Run
+from pissa_serve.actors.models.batch import Adapt, Batch
 from pissa_serve.actors.models.geometry import local_sites
 from pissa_serve.actors.models.layouts import share
 from pissa_serve.actors.models.megatron.build import build_gpt
 from pissa_serve.actors.models.megatron.hooks import LayerHooks, gather_rows, keep_local
 from pissa_serve.actors.models.megatron.linears import layer_linears
+from pissa_serve.actors.models.megatron.mixture import Mixture
 from pissa_serve.actors.models.megatron.modules import Pass
 from pissa_serve.actors.models.megatron.process_groups import Groups
 from pissa_serve.actors.models.megatron.weights import Binding, Weights, bind, bind_site, layer_bindings
 from pissa_serve.actors.models.rope import Rope
+from pissa_serve.clients.schemas.pools import Kernels
 
 
 class Stage:
@@ -37,7 +40,7 @@ class Stage:
         weights: Weights,
         dtype: torch.dtype,
         *,
-        grouped_experts: bool = True,
+        kernels: Kernels = "torch",
         recompute: bool = False,
         streamed: bool = False,
     ) -> None:
@@ -46,7 +49,7 @@ class Stage:
         config, place = architecture.config, groups.place
         self.sites = local_sites(architecture, place)
         self.vocabulary = share(config.vocab_size, place.layout.tp, place.tp)
-        self.gpt = build_gpt(config, place, dtype, grouped_experts)
+        self.gpt = build_gpt(config, groups, dtype, kernels)
         self._rope = Rope(config, groups.device)
         self._embedding: list[Binding] = []
         self._final_norm: list[Binding] = []
@@ -89,40 +92,46 @@ class Stage:
         self.gpt.decoder.set_input_tensor(None)
         return gather_rows(output, self.groups.tp).squeeze(1) if self.groups.place.last_stage else output
 
-    def logits(self, hidden: Tensor, runs: Sequence[Run], adapt: Adapt | None) -> Tensor:
+    def logits(self, hidden: Tensor, owners: RowGroups, adapt: Adapt | None) -> Tensor:
         """fp32 logits [rows, this rank's vocabulary]. The gradient of `hidden` is this rank's part of a sum."""
         with self._loaded(self._head):
             logits: Tensor = self.gpt.output_layer(hidden)[0]
         if adapt is not None:
-            logits = adapt(hidden, logits, [(self.sites[HEAD], run) for run in runs])
+            logits = adapt(self.sites[HEAD], hidden, logits, owners)
         if logits.shape[1] > len(self.vocabulary):
             logits = logits[:, : len(self.vocabulary)]
         multiplier = self.architecture.config.multipliers.logits
         return logits.float() if multiplier == 1 else logits.float() * multiplier
 
     def _prepare(self, layer: Any) -> list[Binding]:
-        linears = layer_linears(layer, self.architecture.config, self.sites)
+        linears, experts = layer_linears(layer, self.sites), self.architecture.config.experts
+        listeners: list[LayerHooks | Mixture] = [LayerHooks(linears, self.groups.tp)]
+        if experts and isinstance(layer.mlp, Mixture):
+            path = f"model.layers.{layer.layer_number - 1}.{experts.block}.experts"
+            layer.mlp.sites = self.sites[f"{path}.gate_proj"], self.sites[f"{path}.down_proj"]
+            listeners.append(layer.mlp)
         bindings = list(layer_bindings(layer, linears, self.architecture))
-        hooks = LayerHooks(layer, linears, self.groups.tp)
-        layer.forward = functools.partial(self._run_layer, layer.forward, hooks, bindings)
+        layer.forward = functools.partial(self._run_layer, layer.forward, listeners, bindings)
         return bindings
 
     def _run_layer(
         self,
         forward: Callable[..., Any],
-        hooks: LayerHooks,
+        listeners: Sequence[LayerHooks | Mixture],
         bindings: list[Binding],
         hidden_states: Tensor,
         attention_mask: Pass,
         **rest: Any,
     ) -> Any:
         def run(hidden: Tensor) -> Any:
-            hooks.batch = attention_mask.batch  # set anew on recompute, when another batch may have passed since
+            for listener in listeners:  # told anew on recompute, when another batch may have passed since
+                listener.batch = attention_mask.batch
             try:
                 with self._loaded(bindings):
                     return forward(hidden, attention_mask, **rest)
             finally:
-                del hooks.batch
+                for listener in listeners:
+                    del listener.batch
 
         if self._recompute and torch.is_grad_enabled():
             # The reentrant form repeats the whole layer at a fixed point, which keeps the ranks' collectives in step.

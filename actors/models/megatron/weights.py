@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from pissa_serve.actors.formats.tensor_reader import is_finite
 from pissa_serve.actors.models.architecture import Architecture
 from pissa_serve.actors.models.geometry import Site
 from pissa_serve.actors.models.megatron.linears import Linear
@@ -28,16 +29,17 @@ class Binding:
     shape: torch.Size
 
     def load(self, weights: Weights, device: torch.device) -> None:
-        value, row = torch.empty(self.shape, dtype=self.parameter.dtype, device=device), 0
+        """The rows of several experts follow each other."""
+        value = torch.empty(self.shape, dtype=self.parameter.dtype, device=device)
+        rows, start, filled = value.flatten(0, 1) if value.ndim == 3 else value, 0, []
         for name, region in self.regions:
             piece = weights.read(name, region)
-            target = value[row : row + len(piece)].copy_(piece)
-            if len(piece) and not all(extreme.isfinite() for extreme in target.aminmax()):
-                raise ModelError(
-                    f"{name} holds values that are not finite in {str(value.dtype).removeprefix('torch.')}."
-                )
-            row += len(piece)
-        value[row:] = 0
+            filled.append((name, rows[start : start + len(piece)].copy_(piece)))
+            start += len(piece)
+        rows[start:] = 0
+        if not is_finite(value):
+            name = next(name for name, piece in filled if not is_finite(piece))
+            raise ModelError(f"{name} holds values that are not finite in {str(value.dtype).removeprefix('torch.')}.")
         self.parameter.data = value
 
     def unload(self) -> None:
@@ -49,7 +51,8 @@ def bind(parameter: nn.Parameter, name: str, rows: range | None = None) -> Bindi
 
 
 def bind_site(parameter: nn.Parameter, site: Site) -> Binding:
-    regions = [(s.projection.stored.tensor, s.projection.stored.region(s.outputs, s.inputs)) for s in site.shards]
+    stored = [(shard, shard.projections[expert].stored) for expert in range(site.experts) for shard in site.shards]
+    regions = [(each.tensor, each.region(shard.outputs, shard.inputs)) for shard, each in stored]
     return Binding(parameter, regions, parameter.shape)
 
 
@@ -62,15 +65,16 @@ def layer_bindings(layer: Any, linears: Sequence[Linear], architecture: Architec
         yield bind(layer.self_attention.q_layernorm.weight, f"{prefix}.self_attn.q_norm.weight")
         yield bind(layer.self_attention.k_layernorm.weight, f"{prefix}.self_attn.k_norm.weight")
     if number in architecture.routers:
-        yield bind(layer.mlp.router.weight, architecture.routers[number])
-        if layer.mlp.use_shared_expert:
-            yield bind(layer.mlp.shared_experts.gate_weight, f"{prefix}.mlp.shared_expert_gate.weight")
+        mixture = layer.mlp
+        yield bind(mixture.router, architecture.routers[number])
+        yield from map(bind_site, (mixture.gate_up, mixture.down), mixture.sites)
+        if mixture.shared is not None:
+            yield bind(mixture.shared_gate, f"{prefix}.mlp.shared_expert_gate.weight")
     for linear in linears:
-        for weight, site in linear.weights():
-            yield bind_site(weight, site)
+        yield bind_site(linear.module.weight, linear.site)
         bias = getattr(linear.module, "bias", None)
         if isinstance(bias, nn.Parameter) and bias.numel():
             # Megatron gives biases to more layers than a family may have them in; those are zero.
-            biased = [s for s in linear.sites[0].shards if s.projection.target in config.biased]
-            regions = [(f"{s.projection.name}.bias", (slice(s.outputs.start, s.outputs.stop),)) for s in biased]
+            biased = [s for s in linear.site.shards if s.projections[0].target in config.biased]
+            regions = [(f"{s.projections[0].name}.bias", (slice(s.outputs.start, s.outputs.stop),)) for s in biased]
             yield Binding(bias, regions, bias.shape)

@@ -14,6 +14,7 @@ from pissa_serve.actors.adapters import tiers
 from pissa_serve.actors.adapters.spec import FromCheckpoint
 from pissa_serve.clients.errors import ConflictError, InvalidRequestError, NotFoundError, StorageError, UnavailableError
 from tests.actors.training.pool import assert_identical, batch, run_pool, spec
+from tests.second_device import run_on_second_device
 from tests.tiny_models import tiny_model
 
 SPECS = [spec("lora", targets=("q_proj",)), spec("pissa", targets=("q_proj",)), spec("pissa", 12, targets=("o_proj",))]
@@ -48,6 +49,40 @@ def least_recently_used(pool):
 
 def test_the_least_recently_used_leaves_and_residents_are_not_copied(tmp_path):
     run_pool(tiny_model("llama"), tmp_path, least_recently_used, device_bytes=2 * SIZE, host_bytes=2 * SIZE)
+
+
+def cached_decomposition(pool):
+    """Of q_proj in two layers, at rank 64: four factors of 64×64."""
+    cached = 4 * 64 * 64 * 4
+    pool.create("first", SPECS[1])
+    expected = pool.state("first")
+    assert pool.status().used_bytes["host"] == pool.pissa.nbytes == cached
+    pool.freeze("first", "sampler")
+    assert pool.store.size("first") == SIZE // 20 * 32 and pool.store.size("sampler") == SIZE // 20 * 8
+    for name in "abc":
+        pool.create(name, SPECS[0])
+    assert pool.pissa.nbytes == 0
+    assert pool.status().tiers["sampler"] != "device"
+    pool.create("second", SPECS[1])
+    assert pool.pissa.nbytes == cached and pool.status().used_bytes["host"] <= 3 * SIZE
+    assert_identical(pool.state("second"), expected)
+
+
+def test_the_decomposition_and_samplers_are_counted_and_make_way(tmp_path):
+    run_pool(tiny_model("llama"), tmp_path, cached_decomposition, device_bytes=2 * SIZE, host_bytes=3 * SIZE)
+
+
+def pinned_sizes(pool):
+    for name in "ab":
+        pool.create(name, spec(rank=12, targets=("q_proj", "up_proj")))
+    assert all(tensor.is_pinned() for tensor in pool.store._entries["a"].state.tensors.values())
+    return pool.status().used_bytes
+
+
+def test_pinned_buffers_count_as_torch_rounds_them(tmp_path):
+    buffer = 4 * 7168
+    used = run_pool(tiny_model("llama"), tmp_path, pinned_sizes, run=run_on_second_device, device_bytes=5 * buffer)
+    assert used == {"device": 5 * buffer, "host": 5 * 2**15}
 
 
 def failing_moves(pool, function, fault, reported):

@@ -66,9 +66,9 @@ def dtypes_multiplied(pool):
 
 @on_cpu
 @pytest.mark.layouts
-@pytest.mark.parametrize(("layout", "grouped"), [({}, True), ({"tp": 2, "ep": 2, "etp": 2}, False)], ids=str)
-def test_training_and_sampling_leave_no_16_bit_product(layout, grouped, tmp_path):
-    settings = {"dtype": "bfloat16", "grouped_experts": grouped, "max_sequence_tokens": 300}
+@pytest.mark.parametrize("layout", [{}, {"tp": 2, "ep": 2, "etp": 2}], ids=str)
+def test_training_and_sampling_leave_no_16_bit_product(layout, tmp_path):
+    settings = {"dtype": "bfloat16", "max_sequence_tokens": 300}
     assert run_pool(tiny_model("qwen2_moe"), tmp_path, dtypes_multiplied, layout=layout, **settings) == {torch.float32}
 
 

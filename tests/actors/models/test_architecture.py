@@ -116,7 +116,8 @@ def test_the_first_replica_holds_every_weight_once(moe, tp, pp, ep, etp, availab
     for place in (Place.of(layout, rank) for rank in range(layout.ranks)):
         for site in local_sites(moe, place).values():
             for shard in site.shards if (place.expert_dp if site.is_expert else place.dp) == 0 else ():
-                held[shard.projection] += len(shard.outputs) * len(shard.inputs)
+                for projection in shard.projections:
+                    held[projection] += len(shard.outputs) * len(shard.inputs)
     assert held == {p: p.out_features * p.in_features for p in moe.projections}
 
 

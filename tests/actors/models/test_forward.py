@@ -24,7 +24,7 @@ def random_factors(architecture):
     }
 
 
-def score(folder, layout, grouped):
+def score(folder, layout):
     from pissa_serve.actors.models.megatron.process_groups import join
     from pissa_serve.actors.pissa.megatron_probe import megatron_logprobs
 
@@ -33,9 +33,7 @@ def score(folder, layout, grouped):
         assert getattr(groups.place, axis) == dist.get_rank(getattr(groups, axis))
     architecture = checkpoint.architecture
     return [
-        megatron_logprobs(
-            architecture, groups, checkpoint, torch.float32, TOKENS, adapter, 0.5, grouped_experts=grouped
-        )
+        megatron_logprobs(architecture, groups, checkpoint, torch.float32, TOKENS, adapter, 0.5)
         for adapter in (None, random_factors(architecture).get)
     ]
 
@@ -55,11 +53,11 @@ def score_with_transformers(folder, scratch):
     return [each.log_softmax(-1).gather(1, ids[1:, None])[:, 0] for each in logits]
 
 
-def check(folder, scratch, grouped=True, **options):
+def check(folder, scratch, **options):
     layout = resolve_layout(LayoutOptions(**options), Checkpoint(folder).architecture, 1)
     expected = score_with_transformers(folder, scratch)
     assert (expected[0] - expected[1]).abs().mean() > 0.05
-    for scores in run_ranks(layout.ranks, score, folder, layout, grouped):
+    for scores in run_ranks(layout.ranks, score, folder, layout):
         torch.testing.assert_close(scores, expected, rtol=0, atol=2e-5)
 
 
@@ -82,8 +80,8 @@ def test_experts_saved_fused(family, tmp_path):
         ("qwen3_moe", {"tp": 2, "etp": 1}),
         ("qwen3_moe", {"tp": 2, "pp": 2}),
         ("qwen3_moe", {"tp": 4, "ep": 8, "etp": 1}),
-        ("qwen2_moe", {"ep": 2, "grouped": False}),
-        ("mixtral", {"tp": 2, "ep": 2, "etp": 2, "grouped": False}),
+        ("qwen2_moe", {"ep": 2}),
+        ("mixtral", {"tp": 2, "ep": 2, "etp": 2}),
     ],
     ids=str,
 )

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from pissa_serve.actors.adapters.export import export_peft
 from pissa_serve.actors.adapters.spec import FromCheckpoint
-from pissa_serve.actors.sampling.choosing import choose_tokens
+from pissa_serve.actors.sampling.choosing import Choices
 from pissa_serve.actors.sampling.orders import SampleWork
 from pissa_serve.clients.errors import InvalidRequestError, NotFoundError
 from pissa_serve.clients.schemas.sampling import SampleRequest
@@ -105,7 +105,7 @@ def refusals(pool):
         ("nan", {}),
         ("nobody", {}),
         (None, {"max_tokens": 250}),
-        (None, {"max_tokens": 100, "num_samples": 10}),
+        (None, {"prompt": [1] * 256}),
         (None, {"stop": ("text",)}),
         (None, {"prompt": [131]}),
         steps=20,
@@ -135,6 +135,7 @@ def test_tokens_follow_the_distribution_that_transformers_would_draw_from(settin
         TopPLogitsWarper(request.top_p),
     ):
         warped = warper(None, warped)
-    draws = (torch.arange(10_000, dtype=torch.float64) + 0.5) / 10_000
-    shares = choose_tokens(logits.expand(len(draws), -1), request, draws).bincount(minlength=12) / len(draws)
+    rows = [(request, (step + 0.5) / 10_000) for step in range(10_000)]
+    tokens = Choices.of(rows, 12, logits.device).choose(logits.expand(len(rows), -1), slice(None))
+    shares = tokens.bincount(minlength=12) / len(rows)
     torch.testing.assert_close(shares, warped.softmax(1)[0], rtol=0, atol=1.01e-4)

@@ -1,6 +1,7 @@
 """Drive a `Trainer` on real ranks, without Ray."""
 
 import json
+import os
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,13 +42,14 @@ def describe(model):
     return source, read_architecture(source.config, source.shapes)
 
 
-def run_pool(model, scratch, script, *args, layout=None, **settings):
+def run_pool(model, scratch, script, *args, layout=None, run=run_ranks, **settings):
     """Call `script(pool, *args)` on every rank and return the first rank's result."""
     source, architecture = describe(model)
     resolved = resolve_layout(LayoutOptions(**layout or {}), architecture, 1)
     defaults = {"dtype": "float32", "max_sequence_tokens": 256, "spill": str(scratch / "spill")}
+    defaults["kernels"] = os.environ.get("PISSA_TEST_KERNELS", "torch")
     settings = TrainerSettings(resolved, **defaults | settings)
-    return run_ranks(resolved.ranks, _main, source, architecture, settings, scratch, script, args)[0]
+    return run(resolved.ranks, _main, source, architecture, settings, scratch, script, args)[0]
 
 
 def _main(source, architecture, settings, scratch, script, args):

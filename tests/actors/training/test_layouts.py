@@ -44,9 +44,9 @@ def train_both(pool, specs):
 
 def assert_replicas_are_identical(pool, name):
     tenant, own = pool.store.resident(name), {}
-    for _, shard, a, b in tenant.layout.factors(tenant.tensors["weight"]):
-        own[shard.projection.name, "A", shard.inputs] = a.tolist()
-        own[shard.projection.name, "B", shard.outputs] = b.tolist()
+    for projection, shard, a, b in tenant.layout.factors(tenant.tensors["weight"]):
+        own[projection.name, "A", shard.inputs] = a.tolist()
+        own[projection.name, "B", shard.outputs] = b.tolist()
     others = [None] * dist.get_world_size()
     dist.all_gather_object(others, own)
     assert all(other[key] == own[key] for other in others for key in other.keys() & own.keys())
@@ -98,12 +98,29 @@ def test_every_family_on_one_rank(family, tmp_path):
         ("qwen3_moe", {"tp": 4, "ep": 8, "etp": 1}, {}),
         ("qwen2_moe", {"tp": 2, "pp": 2}, {"recompute": True}),
         ("granitemoe", {"pp": 2, "ep": 2}, {}),
-        ("mixtral", {"tp": 2, "ep": 2, "etp": 2}, {"grouped_experts": False}),
+        ("mixtral", {"tp": 2, "ep": 2, "etp": 2}, {"recompute": True}),
     ],
     ids=str,
 )
 def test_layouts(family, layout, settings, tmp_path):
     check(family, tmp_path, layout, **settings)
+
+
+def one_step(pool, tenant):
+    pool.create("a", tenant)
+    start = pool.state("a")
+    pool.train("a", batch(1))
+    return start, pool.state("a")
+
+
+def test_one_experts_projection_can_be_targeted_without_its_neighbours(tmp_path):
+    model, tenant = tiny_model("qwen3_moe"), spec("pissa", targets=("experts.2.up_proj", "experts.7.down_proj"))
+    start, end = run_pool(model, tmp_path, one_step, tenant, layout={"ep": 2})
+    oracle = ModelOracle(model, start, 1.0)
+    oracle.backward(batch(1))
+    oracle.step(ADAM)
+    assert len(oracle.weights) == 8
+    assert_near(end, oracle.state(), 1e-4)
 
 
 def save_midway(pool, tenant):

@@ -1,0 +1,129 @@
+"""Which samples hold blocks of the cache. No torch: every rank works this out alike, for all replicas."""
+
+from collections import Counter, deque
+from collections.abc import Iterable
+
+from pissa_serve.actors.kernels.pages import blocks_for
+from pissa_serve.actors.sampling.generation import Continuation, Generation, Held
+
+SCRATCH_BLOCK = 0
+"""Nobody holds it. Rows whose keys are not wanted, such as padding, are written there."""
+HEADROOM_BLOCKS = 2
+"""A sample starts only if each running one could still grow by so much, or it would soon be paused again."""
+
+
+class Blocks:
+    """Hands out block numbers, used ones first."""
+
+    def __init__(self) -> None:
+        self.ever_used = SCRATCH_BLOCK + 1
+        self._free: list[int] = []
+
+    def take(self) -> int:
+        if self._free:
+            return self._free.pop()
+        self.ever_used += 1
+        return self.ever_used - 1
+
+    def give_back(self, blocks: Iterable[int]) -> None:
+        self._free.extend(blocks)
+
+
+class Schedule:
+    """Shares `capacity` blocks among generations. Samples take them as they grow, and a prompt's are held once.
+
+    When none is left, the generation that holds most pauses its shortest sample, whose keys are computed again when it
+    resumes. The oldest running generation keeps one sample going, so everything ends if one sample fits.
+    """
+
+    def __init__(self, blocks: Blocks, capacity: int, max_rows: int) -> None:
+        self._blocks, self.capacity, self._max_rows = blocks, capacity, max_rows
+        self.generations: list[Generation] = []
+        """The oldest first."""
+        self._held: Counter[Generation] = Counter()
+        self.free = capacity
+
+    def start(self) -> None:
+        """Give blocks to waiting samples. The generation that holds least goes first, and nobody passes it."""
+        for newcomer in (each for each in self.generations if each.fresh and not each.error and not each.running):
+            self._make_way(newcomer)
+        waiting = {g: deque(s for s in g.unfinished if not s.held.blocks) for g in self.generations}
+        running = [(g, sample) for g in self.generations for sample in g.running]
+        rows, headroom = len(running), sum(_headroom(g, sample) for g, sample in running)
+        while rows < self._max_rows and any(waiting.values()):
+            generation = min((g for g in waiting if waiting[g]), key=self._held.__getitem__)
+            sample = waiting[generation].popleft()
+            while not rows and self._needed(generation, sample) > self.free:
+                # Nothing runs that could make room: only the prompts of paused generations are in the way.
+                self._pause_all(next(g for g in reversed(self.generations) if self._held[g] and g is not generation))
+            if self._needed(generation, sample) + headroom > self.free:
+                return
+            self._run(generation, sample)
+            rows, headroom = rows + 1, headroom + _headroom(generation, sample)
+
+    def grow(self, generation: Generation) -> None:
+        """Make room for the newest token of each of its running samples, pausing some if need be."""
+        for sample in generation.running:
+            while sample.held.blocks and len(sample.held.blocks) < blocks_for(len(sample.tokens)):
+                if self.free:
+                    self._extend(generation, sample.held, len(sample.tokens))
+                elif not self._pause_one(above=0):
+                    # Prompts without a running sample go first, and then the youngest.
+                    holders = [each for each in reversed(self.generations) if self._held[each]]
+                    self._pause_all(min(holders, key=lambda each: len(each.running)))
+
+    def release(self, generation: Generation) -> None:
+        """Take back the blocks of its samples that have ended, and its prompt's with the last."""
+        for sample in generation.samples:
+            if sample.held.blocks and (sample.done or generation.error):
+                self._empty(generation, sample.held)
+        if not generation.unfinished:
+            self._empty(generation, generation.prompt)
+            self.generations.remove(generation)
+            del self._held[generation]
+
+    def _make_way(self, newcomer: Generation) -> None:
+        """Start its first sample at the cost of those who hold more, so that it does not wait for long ones to end."""
+        sample = newcomer.samples[0]
+        needed = self._needed(newcomer, sample)
+        while needed > self.free and self._pause_one(above=needed):
+            pass
+        if needed <= self.free:
+            self._run(newcomer, sample)
+
+    def _needed(self, generation: Generation, sample: Continuation) -> int:
+        prompt = 0 if generation.prompt.blocks else blocks_for(len(generation.request.prompt))
+        return prompt + blocks_for(max(1, len(sample.tokens)))
+
+    def _run(self, generation: Generation, sample: Continuation) -> None:
+        self._extend(generation, generation.prompt, len(generation.request.prompt))
+        self._extend(generation, sample.held, max(1, len(sample.tokens)))
+
+    def _pause_one(self, above: int) -> bool:
+        """Of a generation that holds more than so many blocks and keeps running without it. False if there is none."""
+        for generation in sorted(self.generations, key=self._held.__getitem__, reverse=True):
+            if self._held[generation] > above and len(running := generation.running) > 1:
+                self._empty(generation, min(reversed(running), key=lambda sample: len(sample.tokens)).held)
+                return True
+        return False
+
+    def _pause_all(self, generation: Generation) -> None:
+        for held in (generation.prompt, *(sample.held for sample in generation.samples)):
+            self._empty(generation, held)
+
+    def _extend(self, generation: Generation, held: Held, tokens: int) -> None:
+        count = blocks_for(tokens) - len(held.blocks)
+        held.blocks.extend(self._blocks.take() for _ in range(count))
+        self._held[generation] += count
+        self.free -= count
+
+    def _empty(self, generation: Generation, held: Held) -> None:
+        self._blocks.give_back(held.blocks)
+        self._held[generation] -= len(held.blocks)
+        self.free += len(held.blocks)
+        del held.blocks[:]
+        held.cached = 0
+
+
+def _headroom(generation: Generation, sample: Continuation) -> int:
+    return min(HEADROOM_BLOCKS, blocks_for(generation.max_tokens) - len(sample.held.blocks))

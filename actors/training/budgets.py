@@ -1,0 +1,78 @@
+"""Share out a GPU's free memory between activations, adapters and the key-value cache."""
+
+import torch
+
+from pissa_serve.actors.distributed.agreement import largest
+from pissa_serve.actors.models.head import GPU_CHUNK_LOGITS
+from pissa_serve.actors.models.megatron.stage import Stage
+from pissa_serve.actors.sampling.arena import cache_bytes_per_token
+from pissa_serve.actors.training.orders import TrainerSettings
+from pissa_serve.clients.errors import InvalidRequestError
+from pissa_serve.clients.schemas.pools import Budgets
+
+SHARES = {"micro_batch_tokens": 0.4, "device_bytes": 0.4, "cache_tokens": 0.2}
+SPARE = 0.1
+"""The share of free memory that is left for the solver, collectives and the allocator's gaps."""
+HEAD_BYTES = 12 * GPU_CHUNK_LOGITS
+"""A chunk of logits in fp32 and in the base's dtype, and its gradient."""
+MIN_MICRO_BATCH_TOKENS = 256
+MAX_MICRO_BATCH_TOKENS = 2**14
+"""Larger ones multiply no faster, and make others wait longer for their turn."""
+MAX_CACHE_TOKENS = 2**22
+"""Each decoding step sends the device a number for each block."""
+
+
+def choose_budgets(stage: Stage, settings: TrainerSettings) -> Budgets:
+    """Collective, once the base is loaded. All ranks get the budgets of the one with the least room."""
+    given = {name: value for name in SHARES if (value := getattr(settings, name)) is not None}
+    if stage.groups.device.type != "cuda":
+        return Budgets(**given)
+    torch.cuda.empty_cache()
+    free = -largest(-torch.cuda.mem_get_info()[0])
+    unit_bytes = {
+        "micro_batch_tokens": largest(activation_bytes_per_token(stage, settings.recompute)),
+        "device_bytes": 1,
+        "cache_tokens": largest(cache_bytes_per_token(stage)),
+    }
+    taken = {name: value * unit_bytes[name] for name, value in given.items()}
+    if taken.get("cache_tokens", 0) > free:
+        raise InvalidRequestError(
+            f"cache_tokens needs {taken['cache_tokens']:,} bytes on a GPU, and the base leaves {free:,}."
+        )
+    # The other two are limits, not allocations. One that is beyond the whole card limits nothing.
+    room = (1 - SPARE) * free - HEAD_BYTES - sum(size for size in taken.values() if size <= free)
+    shares = {name: share for name, share in SHARES.items() if name not in given or taken[name] > free}
+    if room <= 0 and len(given) < len(SHARES):
+        raise InvalidRequestError(
+            f"The base leaves {free:,} bytes on a GPU, which is too little beside the budgets that were set. "
+            "Use more GPUs for the model, or set micro_batch_tokens, device_bytes and cache_tokens."
+        )
+    sizes = {
+        name: max(1, int(room * share / sum(shares.values()) / unit_bytes[name])) for name, share in shares.items()
+    }
+    if "micro_batch_tokens" in sizes:
+        # A power of two, so that a little more or less memory after a restart does not cut the passes differently.
+        tokens = 1 << (sizes["micro_batch_tokens"].bit_length() - 1)
+        sizes["micro_batch_tokens"] = min(max(tokens, MIN_MICRO_BATCH_TOKENS), MAX_MICRO_BATCH_TOKENS)
+    if "cache_tokens" in sizes:
+        sizes["cache_tokens"] = min(sizes["cache_tokens"], MAX_CACHE_TOKENS)
+    return Budgets(**sizes | given)
+
+
+def activation_bytes_per_token(stage: Stage, recompute: bool) -> int:
+    """An upper estimate of what a training pass keeps on this rank for its backward pass."""
+    config, layout = stage.architecture.config, stage.groups.place.layout
+    hidden, item = config.hidden_size, stage.dtype.itemsize
+    heads = (config.num_attention_heads + config.kv_heads) * config.head_size // layout.tp
+    # Norms keep their input in fp32. Adapters keep the input of each site, for the whole sequence.
+    attention = 2 * (4 * hidden // layout.tp + item * hidden) + heads * (3 * item + 4 * config.qk_norm)
+    layers = []
+    for layer in stage.groups.place.layers(config.num_hidden_layers):
+        features = 4 * config.intermediate_size
+        if config.experts and config.has_experts(layer):
+            per_visit = 4 * config.experts.width + (1 + layout.etp) * hidden
+            features = config.experts.top_k * per_visit + 4 * config.experts.shared_width + hidden
+        layers.append(attention + item * features // layout.tp)
+    kept = len(layers) * item * hidden // layout.tp if recompute else sum(layers)
+    # A stage holds as many micro-batches as there are stages, and one layer's gradients besides.
+    return layout.pp * kept + 2 * max(layers)
