@@ -8,7 +8,6 @@ The bound counts only slices of targeted matrices, not the far larger embedding 
 """
 
 import argparse
-import functools
 import re
 import secrets
 import tempfile
@@ -19,39 +18,19 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
-from benchmarks.matrices import synthetic
+from benchmarks.random_models import QWEN, QWEN_30B, save_model
 from benchmarks.timing import print_table
-from pissa_serve.actors.formats.tensor_files import TensorSpec, encode_file
-from pissa_serve.actors.formats.tensor_reader import tensor_bytes
 from pissa_serve.actors.pissa.plan import BUFFER_BYTES, InitPlan, plan_job
 from pissa_serve.actors.pissa.tasks import BATCH_BYTES
 from pissa_serve.actors.storage.s3_store import UPLOAD_BUFFER_BYTES
-from pissa_serve.actors.storage.store import open_store
 from pissa_serve.clients.schemas.init import InitRequest, Progress
 from pissa_serve.clients.schemas.manifest import Manifest
 from pissa_serve.service.embedded_ray import embedded_ray
 
 MIB = 2**20
-QWEN = {
-    "vocab_size": 151_936,
-    "head_dim": 128,
-    "hidden_size": 1024,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 8,
-}
 DENSE = QWEN | {"model_type": "qwen3", "intermediate_size": 3072, "tie_word_embeddings": True}
 EXPERTS = DENSE | {"model_type": "qwen3_moe", "num_experts": 32, "moe_intermediate_size": 512, "vocab_size": 49_152}
-QWEN_30B = QWEN | {
-    "model_type": "qwen3_moe",
-    "hidden_size": 2048,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 4,
-    "num_experts": 128,
-    "moe_intermediate_size": 768,
-}
 LAYERS_30B = 48
 CASES = {
     "dense": ("Qwen3-0.6B's width, r=32", DENSE, (2, 20), {"rank": 32}),
@@ -73,32 +52,6 @@ class Run:
         slices = (p.out_features * p.in_features // len(t.team) for t in self.plan.tasks for p in t.projections)
         uploads = UPLOAD_BUFFER_BYTES * self.plan.open_output().remote
         return self.idle + 4 * 4 * max(slices) + BATCH_BYTES + BUFFER_BYTES + uploads
-
-
-def save_model(folder: Path, fields: dict[str, Any]) -> None:
-    """Stream a checkpoint out, with one tensor per expert as Qwen's releases have."""
-    config = AutoConfig.for_model(**fields)
-    with torch.device("meta"):
-        parameters = dict(AutoModelForCausalLM.from_config(config).named_parameters())
-    shapes = {name: tuple(parameter.shape) for name, parameter in parameters.items() if parameter.ndim < 3}
-    for name in (name for name in parameters if name.endswith("experts.down_proj")):
-        count, hidden, width = parameters[name].shape
-        for part, shape in (("gate", (width, hidden)), ("up", (width, hidden)), ("down", (hidden, width))):
-            shapes |= {name.replace("down_proj", f"{expert}.{part}_proj.weight"): shape for expert in range(count)}
-    pattern = functools.cache(lambda long, short: synthetic(long, short).bfloat16())
-
-    def content(name: str) -> Iterator[memoryview]:
-        shape = shapes[name]
-        if "_proj" not in name:
-            yield tensor_bytes(torch.full(shape, 0.02, dtype=torch.bfloat16))
-            return
-        matrix = pattern(max(shape), min(shape))
-        matrix = matrix * (torch.randint(2, matrix.shape[1:]) * 2 - 1)  # other vectors, the same spectrum
-        yield tensor_bytes(matrix if shape[0] >= shape[1] else matrix.T)
-
-    specs = {name: TensorSpec("BF16", shape) for name, shape in sorted(shapes.items())}
-    open_store(str(folder)).write("model.safetensors", encode_file(specs, content))
-    config.save_pretrained(folder)
 
 
 def measure(fields: dict[str, Any], settings: dict[str, Any], prefix: str | None) -> Run:

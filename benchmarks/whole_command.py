@@ -15,7 +15,7 @@ import torch
 from safetensors.torch import load_file
 
 from benchmarks.matrices import SMOLLM2
-from benchmarks.producer_memory import QWEN, save_model
+from benchmarks.random_models import QWEN_8B, save_model
 from benchmarks.timing import in_turns, print_table
 
 PEFT_SCRIPT = """
@@ -31,14 +31,7 @@ model.save_pretrained(f"{output}/adapter")
 model.unload().save_pretrained(f"{output}/residual")
 """
 INIT = [str(Path(sys.executable).with_name("pissa")), "init"]
-TWO_8B_LAYERS = QWEN | {
-    "model_type": "qwen3",
-    "hidden_size": 4096,
-    "intermediate_size": 12288,
-    "num_attention_heads": 32,
-    "num_hidden_layers": 2,
-    "vocab_size": 1024,  # the loop would copy no embedding
-}
+TWO_8B_LAYERS = QWEN_8B | {"num_hidden_layers": 2, "vocab_size": 1024}  # the loop would copy no embedding
 
 
 def command(words: list[str], stages: dict[str, float]) -> None:
