@@ -19,7 +19,8 @@ from typing import Any
 
 import psutil
 
-from benchmarks.random_models import QWEN, QWEN_30B, save_model
+from benchmarks.random_models import save_model
+from benchmarks.shapes import QWEN, QWEN_30B
 from benchmarks.timing import print_table
 from pissa_serve.actors.pissa.plan import BUFFER_BYTES, InitPlan, plan_job
 from pissa_serve.actors.pissa.tasks import BATCH_BYTES

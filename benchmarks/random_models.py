@@ -13,23 +13,6 @@ from pissa_serve.actors.formats.tensor_files import TensorSpec, encode_file
 from pissa_serve.actors.formats.tensor_reader import tensor_bytes
 from pissa_serve.actors.storage.store import open_store
 
-QWEN = {
-    "vocab_size": 151_936,
-    "head_dim": 128,
-    "hidden_size": 1024,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 8,
-}
-QWEN_8B = QWEN | {"model_type": "qwen3", "hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32}
-QWEN_30B = QWEN | {
-    "model_type": "qwen3_moe",
-    "hidden_size": 2048,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 4,
-    "num_experts": 128,
-    "moe_intermediate_size": 768,
-}
-
 
 def save_model(folder: Path, fields: dict[str, Any]) -> None:
     """Stream a checkpoint out, with one tensor per expert as Qwen's releases have."""
@@ -42,15 +25,20 @@ def save_model(folder: Path, fields: dict[str, Any]) -> None:
         for part, shape in (("gate", (width, hidden)), ("up", (width, hidden)), ("down", (hidden, width))):
             shapes |= {name.replace("down_proj", f"{expert}.{part}_proj.weight"): shape for expert in range(count)}
     pattern = functools.cache(lambda long, short: synthetic(long, short).bfloat16())
+    generator = torch.Generator().manual_seed(0)
 
     def content(name: str) -> Iterator[memoryview]:
         shape = shapes[name]
-        if "_proj" not in name:
-            yield tensor_bytes(torch.full(shape, 0.02, dtype=torch.bfloat16))
-            return
-        matrix = pattern(max(shape), min(shape))
-        matrix = matrix * (torch.randint(2, matrix.shape[1:]) * 2 - 1)  # other vectors, the same spectrum
-        yield tensor_bytes(matrix if shape[0] >= shape[1] else matrix.T)
+        if len(shape) == 1:
+            yield tensor_bytes(torch.ones(shape, dtype=torch.bfloat16))
+        elif "_proj" in name:
+            matrix = pattern(max(shape), min(shape))
+            signs = torch.randint(2, matrix.shape[1:], generator=generator) * 2 - 1  # other vectors, the same spectrum
+            yield tensor_bytes(matrix * signs if shape[0] >= shape[1] else (matrix * signs).T)
+        else:
+            # Embeddings outweigh what the layers add, so random tokens spread evenly over the experts.
+            deviation = 1.0 if "embed_tokens" in name else 0.02
+            yield tensor_bytes(torch.empty(shape, dtype=torch.bfloat16).normal_(0, deviation, generator=generator))
 
     specs = {name: TensorSpec("BF16", shape) for name, shape in sorted(shapes.items())}
     open_store(str(folder)).write("model.safetensors", encode_file(specs, content))

@@ -15,7 +15,8 @@ import torch
 from safetensors.torch import load_file
 
 from benchmarks.matrices import SMOLLM2
-from benchmarks.random_models import QWEN_8B, save_model
+from benchmarks.random_models import save_model
+from benchmarks.shapes import QWEN_8B
 from benchmarks.timing import in_turns, print_table
 
 PEFT_SCRIPT = """
