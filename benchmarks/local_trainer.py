@@ -2,9 +2,10 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -14,11 +15,15 @@ from pissa_serve.actors.kernels.cpu_products import EMULATED
 from pissa_serve.actors.models.families import read_architecture
 from pissa_serve.actors.training.orders import TrainerSettings, Work
 from pissa_serve.actors.training.trainer import Trainer
+from pissa_serve.clients.errors import PissaError
 from pissa_serve.clients.schemas.layout import Layout
 from pissa_serve.clients.schemas.training import AdamSettings, Datum, Loss
 
 DEFAULT_DTYPE = "float32" if torch.bfloat16 in EMULATED and not torch.cuda.is_available() else "bfloat16"
 """Without 16-bit products, a peer's backward pass in bf16 would take hours."""
+ADAM = AdamSettings(learning_rate=1e-4)
+
+Result = TypeVar("Result")
 
 
 @contextmanager
@@ -41,12 +46,29 @@ def local_trainer(model: str, dtype: str, **settings: Any) -> Iterator[Trainer]:
 
 def step_together(trainer: Trainer, names: list[str], data: list[Datum]) -> list[float]:
     """One pass and one optimizer step for each of these tenants. Gives their losses."""
-    passed = trainer.run([Work(name, data, Loss()) for name in names], True)
-    stepped = trainer.step([(name, AdamSettings(learning_rate=1e-4)) for name in names])
-    assert all(result.grad_norm > 0 for result in stepped)
-    return [result.loss for result in passed or ()]
+    return step_each(trainer, dict.fromkeys(names, data))
 
 
-def random_batch(sequences: int, length: int, vocabulary: int = 49152) -> list[Datum]:
-    rows = torch.randint(vocabulary, (sequences, length + 1), generator=torch.Generator().manual_seed(0))
+def step_each(trainer: Trainer, batches: Mapping[str, Sequence[Datum]], adam: AdamSettings = ADAM) -> list[float]:
+    """The same, where each tenant has its own batch."""
+    passed = trainer.run([Work(name, data, Loss()) for name, data in batches.items()], True)
+    losses = [succeeded(result).loss for result in passed or ()]
+    assert all(succeeded(result).grad_norm > 0 for result in trainer.step([(name, adam) for name in batches]))
+    return losses
+
+
+def save(trainer: Trainer, name: str, folder: Path) -> None:
+    """Write a tenant's factors as a checkpoint."""
+    trainer.begin_save(name, str(folder), optimizer=False)
+    trainer.finish_save(str(folder))
+
+
+def succeeded(result: Result | PissaError) -> Result:
+    if isinstance(result, PissaError):
+        raise result
+    return result
+
+
+def random_batch(sequences: int, length: int, vocabulary: int = 49152, seed: int = 0) -> list[Datum]:
+    rows = torch.randint(vocabulary, (sequences, length + 1), generator=torch.Generator().manual_seed(seed))
     return [Datum(tokens=ids[:-1], targets=ids[1:]) for ids in rows]

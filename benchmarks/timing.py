@@ -1,13 +1,18 @@
 """Time contenders in turns, and print Markdown tables that name the hardware."""
 
+import multiprocessing
 import os
 import platform
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import TypeVar
 
 import torch
+
+Result = TypeVar("Result")
 
 
 def in_turns(
@@ -26,6 +31,18 @@ def in_turns(
                 run()
                 seconds[name].append(_now() - start)
     return {name: statistics.median(times) for name, times in seconds.items()}
+
+
+def warmed_up(contenders: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    """`in_turns`, after two turns that are not timed, in which kernels compile and allocators grow."""
+    in_turns(contenders, 2)
+    return in_turns(contenders, rounds)
+
+
+def in_own_process(function: Callable[..., Result], *arguments: object) -> Result:
+    """For contenders that do not fit in memory together."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()
 
 
 def cores() -> int:

@@ -11,16 +11,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
-import torch
-from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM
-
 from benchmarks.local_trainer import DEFAULT_DTYPE, local_trainer, random_batch, step_together
 from benchmarks.matrices import SMOLLM2
+from benchmarks.peft_tenants import PeftTenants, with_new_adapters
 from benchmarks.timing import in_turns, print_table
 from pissa_serve.actors.adapters.spec import AdapterSpec
 from pissa_serve.clients.schemas.lora import LoraSettings
-from pissa_serve.clients.schemas.training import Datum
+from pissa_serve.clients.schemas.training import AdamSettings, Datum
 
 RANK, RATE = 16, 1e-5
 CASES = [(1, 1, 32, "lora"), (1, 8, 128, "lora"), (1, 8, 128, "pissa"), (16, 1, 32, "lora"), (16, 1, 32, "pissa")]
@@ -72,34 +69,9 @@ def on_a_server(dtype: str) -> Iterator[Tenants]:
 
 def with_peft(count: int, dtype: str) -> Step:
     """Plain LoRA stands for PiSSA too, which costs PEFT the same once it is initialized."""
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    config = LoraConfig(r=RANK, lora_alpha=RANK, target_modules="all-linear")
-    model = get_peft_model(AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=dtype), config, "0")
-    for number in range(1, count):
-        model.add_adapter(str(number), config)
-    model.to(device)
-    optimizers = {
-        name: torch.optim.AdamW(
-            [p for key, p in model.named_parameters() if "lora_" in key and key.endswith(f".{name}.weight")],
-            RATE,
-            fused=True,
-        )
-        for name in model.peft_config
-    }
-
-    def step(data: list[Datum]) -> None:
-        tokens, targets = (
-            torch.tensor([getattr(d, name) for d in data], device=device) for name in ("tokens", "targets")
-        )
-        for name, optimizer in optimizers.items():
-            if count > 1:
-                model.set_adapter(name)
-            logits = model(input_ids=tokens, use_cache=False).logits.flatten(0, 1).float()
-            torch.nn.functional.cross_entropy(logits, targets.flatten(), reduction="sum").backward()
-            optimizer.step()
-            optimizer.zero_grad()
-
-    return step
+    names = [str(number) for number in range(count)]
+    peft = PeftTenants(with_new_adapters(SMOLLM2, dtype, names, RANK), AdamSettings(learning_rate=RATE))
+    return lambda data: [peft.step(name, data) for name in names]
 
 
 def rows(tenants: Tenants, dtype: str) -> Iterator[list[object]]:
