@@ -22,7 +22,7 @@ class FactorPairs:
 
 @dataclass(frozen=True)
 class LowRank:
-    """`y[:, columns[p]] += scale · Σₜ x·A[p, t]ᵀ·B[p, t]ᵀ` for each part p, over its terms t.
+    """`y[p] += scale · Σₜ x·A[p, t]ᵀ·B[p, t]ᵀ` over the terms t, for each of the parts p that lie side by side in y.
 
     A LoRA has one term, and PiSSA two: `B·(A−A₀) + (B−B₀)·A₀`. Either way the trained A moves only the first term's A,
     and the trained B moves every term's B, which gives their gradients.
@@ -31,7 +31,6 @@ class LowRank:
     operands: FactorPairs
     gradients: FactorPairs | None
     """With one term each. The backward pass adds to them."""
-    columns: Sequence[slice]
     scales: Tensor | None
     """By owner. None where all are 1."""
 
@@ -74,12 +73,21 @@ def _as_rows(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return rows.contiguous() if rows.is_cuda else rows.to(dtype)
 
 
+def _parts(rows: Tensor, widths: list[int]) -> Sequence[Tensor]:
+    return [rows] if len(widths) == 1 else rows.split_with_sizes(widths, 1)
+
+
+def _equal_parts(rows: Tensor, count: int) -> Sequence[Tensor]:
+    return _parts(rows, [rows.shape[1] // count] * count)
+
+
 def _forward(x: Tensor, y: Tensor, product: LowRank, groups: RowGroups) -> Tensor:
     """Gives scale·x·Aᵀ as [rows, parts × terms × rank]."""
     leaves, operands, output = _leaves(x), product.operands, y.view(len(y), -1)
     inner = leaves.contract(_as_rows(x, operands.a.dtype), operands.a, groups, product.scales)
-    for part, b, columns in zip(inner.chunk(len(operands.b), 1), operands.b, product.columns, strict=True):
-        leaves.expand(part, b, groups, output[:, columns], True)
+    outputs = _parts(output, [b.width for b in operands.b])
+    for part, b, columns in zip(_equal_parts(inner, len(outputs)), operands.b, outputs, strict=True):
+        leaves.expand(part, b, groups, columns, True)
     return inner
 
 
@@ -97,18 +105,19 @@ class _AddLowRank(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, None, None]:
         (d_output,), (x, inner), product, groups = gradients, ctx.saved_tensors, ctx.product, ctx.groups
         leaves, operands = _leaves(x), product.operands
-        d_y = _as_rows(d_output, inner.dtype)
-        d_parts = [d_y[:, columns] for columns in product.columns]
+        d_parts = _parts(_as_rows(d_output, inner.dtype), [b.width for b in operands.b])
         d_inners = [leaves.contract(d, b, groups, product.scales) for d, b in zip(d_parts, operands.b, strict=True)]
         d_inner = d_inners[0] if len(d_inners) == 1 else torch.cat(d_inners, 1)
         d_x = torch.empty_like(x, memory_format=torch.contiguous_format)
         leaves.expand(d_inner, operands.a, groups, d_x.view(len(x), -1), False)
 
-        by_term = (len(x), len(d_parts), -1, operands.a.rank)
-        first_terms = d_inner.view(by_term)[:, :, 0].flatten(1).contiguous()
-        leaves.accumulate(product.gradients.a, first_terms, _as_rows(x, inner.dtype), groups)
-        terms = inner.view(by_term)
-        summed_terms = terms[:, :, 0] if terms.shape[2] == 1 else terms.sum(2)
-        for d_b, part, d_part in zip(product.gradients.b, summed_terms.unbind(1), d_parts, strict=True):
+        if operands.a.table.terms > 1:
+            by_term = (len(x), len(d_parts), -1, operands.a.rank)
+            d_inner, inner = (
+                d_inner.view(by_term)[:, :, 0].flatten(1).contiguous(),
+                inner.view(by_term).sum(2).flatten(1),
+            )
+        leaves.accumulate(product.gradients.a, d_inner, _as_rows(x, inner.dtype), groups)
+        for d_b, part, d_part in zip(product.gradients.b, _equal_parts(inner, len(d_parts)), d_parts, strict=True):
             leaves.accumulate(d_b, part, d_part, groups)
         return d_x, d_output, None, None

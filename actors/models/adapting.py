@@ -63,8 +63,8 @@ class _Bank:
         """None where no owner targets the site."""
         if site.number not in self._products and self._operands.ranks[site.number]:
             gradients = _factor_pairs(self._gradients, site.number, site) if self._gradients else None
-            operands, columns = _factor_pairs(self._operands, site.number, site), [s.columns for s in site.shards]
-            self._products[site.number] = LowRank(operands, gradients, columns, self._scales)
+            operands = _factor_pairs(self._operands, site.number, site)
+            self._products[site.number] = LowRank(operands, gradients, self._scales)
         return self._products.get(site.number)
 
 
@@ -97,5 +97,5 @@ class WholeFactors:
         offsets = [sum(map(len, pieces[:index])) for index in range(len(pieces))]
         places = site_places(offsets[: len(b)], offsets[len(b) :], [rank] * len(b))
         table = FactorTable([torch.cat(pieces)[None].to(x.device)], [places[None]])
-        scales, columns = torch.tensor([self.scale]).to(x.device), [shard.columns for shard in site.shards]
-        return add_low_rank(x, y, LowRank(_factor_pairs(table, 0, site), None, columns, scales), groups)
+        scales = torch.tensor([self.scale]).to(x.device)
+        return add_low_rank(x, y, LowRank(_factor_pairs(table, 0, site), None, scales), groups)

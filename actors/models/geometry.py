@@ -22,12 +22,8 @@ class Shard:
     projections: tuple[Projection, ...]
     outputs: range
     inputs: range
-    columns: slice
-    """Its place in its site's output. It is equally wide on all ranks, so the last ones may have unused columns."""
-
-    @property
-    def width(self) -> int:
-        return int(self.columns.stop - self.columns.start)
+    width: int
+    """Its columns in its site's output. They are as many on all ranks, so the last ones may have unused columns."""
 
     def cut(self, a: "Tensor", b: "Tensor") -> tuple["Tensor", "Tensor"]:
         """This rank's parts of an adapter's whole factors A [r, in] and B [out, r]."""
@@ -80,11 +76,10 @@ def _site(number: int, parts: list[list[Projection]], place: Place) -> Site:
     pieces, own = (place.layout.tp, place.tp) if first.expert is None else (place.layout.etp, place.etp)
     if first.target in _SPLIT_BY_INPUTS:
         outputs, inputs = range(first.out_features), share(first.in_features, pieces, own)
-        return Site(number, (Shard(tuple(parts[0]), outputs, inputs, slice(0, len(outputs))),), True)
-    shards, column = [], 0
+        return Site(number, (Shard(tuple(parts[0]), outputs, inputs, len(outputs)),), True)
+    shards = []
     for projections in parts:
         features = projections[0].out_features
-        columns = slice(column, column + len(share(features, pieces, 0)))
-        shards.append(Shard(tuple(projections), share(features, pieces, own), range(first.in_features), columns))
-        column = columns.stop
+        width = len(share(features, pieces, 0))
+        shards.append(Shard(tuple(projections), share(features, pieces, own), range(first.in_features), width))
     return Site(number, tuple(shards), False)

@@ -11,19 +11,21 @@ from pissa_serve.actors.kernels.cpu_products import for_product, is_emulated
 from pissa_serve.actors.kernels.factors import Factors
 from pissa_serve.actors.kernels.row_groups import RowGroups
 
+_ZERO = {dtype: torch.zeros((), dtype=dtype) for dtype in (torch.float32, torch.bfloat16)}
+
 
 def contract(rows: Tensor, factors: Factors, groups: RowGroups, scales: Tensor | None) -> Tensor:
     stack = _stacked(factors, groups.owners_with_rows)
-    inner = _multiply(for_product(rows.to(factors.dtype)), stack.mT, _ends(groups))
+    inner = _multiply(_operand(rows, factors.dtype), stack.mT, _ends(groups))
     if scales is not None:
         inner *= scales if groups.owners == 1 else scales[groups.row_owners, None]
-    return inner.to(factors.dtype)
+    return inner if inner.dtype == factors.dtype else inner.to(factors.dtype)
 
 
 def expand(inner: Tensor, factors: Factors, groups: RowGroups, output: Tensor, add: bool) -> None:
     inner, stack = for_product(inner), _stacked(factors, groups.owners_with_rows)
-    if len(stack) == 1 and output.dtype == stack.dtype:
-        output.addmm_(inner, stack[0], beta=int(add))
+    if stack.ndim == 2 and output.dtype == stack.dtype:
+        output.addmm_(inner, stack, beta=int(add))
     elif add:
         output.add_(_multiply(inner, stack, _ends(groups)))
     else:
@@ -31,13 +33,19 @@ def expand(inner: Tensor, factors: Factors, groups: RowGroups, output: Tensor, a
 
 
 def accumulate(gradients: Factors, inner: Tensor, rows: Tensor, groups: RowGroups) -> None:
-    owners, ends = groups.owners_with_rows, _ends(groups)
-    inner, rows = for_product(inner), for_product(rows.to(inner.dtype))
-    sums = inner.T @ rows if len(ends) == 1 else F.grouped_mm(_aligned(inner).T, _aligned(rows), offs=ends)
-    segments = sums.reshape(gradients.experts, -1, gradients.rank, gradients.width).unbind(1)
+    targets = _segments(gradients, groups.owners_with_rows)
+    inner, rows = for_product(inner), _operand(rows, inner.dtype)
+    if gradients.experts * len(groups.owners_with_rows) > 1:
+        sums = F.grouped_mm(_aligned(inner).T, _aligned(rows), offs=_ends(groups))
+    elif len(targets) == 1 and targets[0] is not None and len(targets[0]) == gradients.rank and rows.itemsize == 4:
+        targets[0].addmm_(inner.T, rows)
+        return
+    else:
+        sums = inner.T @ rows
+    segments = sums.reshape(*_experts_axis(gradients), -1, gradients.width).split(gradients.rank, -2)
     pairs = [
-        (target, segment if target.shape == segment.shape else segment[:, : target.shape[1]])
-        for target, segment in zip(_segments(gradients, owners), segments, strict=True)
+        (target, segment if target.shape == segment.shape else segment[..., : target.shape[-2], :])
+        for target, segment in zip(targets, segments, strict=True)
         if target is not None
     ]
     if pairs:
@@ -60,12 +68,16 @@ def multiply_experts(rows: Tensor, weights: Tensor, groups: RowGroups) -> Tensor
 
 
 def _multiply(rows: Tensor, stack: Tensor, ends: Tensor) -> Tensor:
-    """Each group's rows [rows, k] times its matrix of `stack` [groups, k, n]."""
-    if len(stack) == 1:
-        return rows @ stack[0]
+    """Each group's rows [rows, k] times its matrix of `stack`, which is [groups, k, n], or [k, n] for one group."""
+    if stack.ndim == 2:
+        return rows.mm(stack)
     stack = _aligned(stack) if stack.stride(2) == 1 else _aligned(stack.mT).mT
     product: Tensor = F.grouped_mm(_aligned(rows), stack, offs=ends)
     return product
+
+
+def _operand(rows: Tensor, dtype: torch.dtype) -> Tensor:
+    return for_product(rows if rows.dtype == dtype else rows.to(dtype))
 
 
 def _aligned(matrices: Tensor) -> Tensor:
@@ -82,38 +94,40 @@ def _ends(groups: RowGroups) -> Tensor:
     return groups.ends if len(owners) == groups.owners else groups.ends.view(-1, groups.owners)[:, owners].flatten()
 
 
-def _stacked(factors: Factors, owners: Sequence[int]) -> Tensor:
-    """[experts × owners, segments × rank, width]"""
-    if factors.copies and tuple(owners) in factors.copies:
-        return factors.copies[tuple(owners)]
+def _stacked(factors: Factors, owners: list[int]) -> Tensor:
+    """[experts × owners, segments × rank, width], without the first axis if that would be 1."""
+    if factors.stacked and factors.stacked[0] == owners:
+        return factors.stacked[1]
     pieces = []
     for segment in _segments(factors, owners):
         missing = factors.rank
         if segment is not None:
             pieces.append(segment)
-            missing -= segment.shape[1]
+            missing -= segment.shape[-2]
         if missing:
-            pieces.append(_ZERO[factors.dtype].expand(factors.experts, missing, factors.width))
-    joined = pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)
-    stack = for_product(joined.reshape(-1, factors.segments * factors.rank, factors.width))
-    if factors.copies is not None:
-        factors.copies.clear()
-        factors.copies[tuple(owners)] = stack
+            pieces.append(_ZERO[factors.dtype].expand(*_experts_axis(factors), missing, factors.width))
+    stack = for_product(pieces[0] if len(pieces) == 1 else torch.cat(pieces, -2))
+    if len(owners) > 1:
+        stack = stack.view(factors.experts * len(owners), -1, factors.width)
+    if factors.table.reused:
+        factors.stacked = owners, stack
     return stack
 
 
 def _segments(factors: Factors, owners: Sequence[int]) -> list[Tensor | None]:
     """Views [experts, the segment's own rank, width] of these owners' buffers."""
-    places, width, views = factors.places.tolist(), factors.width, list[Tensor | None]()
+    places, width, experts = factors.table.places[factors.site][factors.factor], factors.width, _experts_axis(factors)
+    views: list[Tensor | None] = []
     for owner in owners:
-        buffer = factors.buffers[owner]
-        for offset, rank in places[owner]:
+        buffer = factors.table.buffers[owner]
+        for offset, rank in places[owner][factors.segments.start : factors.segments.stop]:
             if buffer is None or not rank:
                 views.append(None)
             else:
-                shape, strides = (factors.experts, rank, width), (rank * width, width, 1)
-                views.append(buffer.as_strided(shape, strides, buffer.storage_offset() + offset))
+                strides = (rank * width, width, 1) if experts else (width, 1)
+                views.append(buffer.as_strided((*experts, rank, width), strides, buffer.storage_offset() + offset))
     return views
 
 
-_ZERO = {dtype: torch.zeros((), dtype=dtype) for dtype in (torch.float32, torch.bfloat16, torch.float16)}
+def _experts_axis(factors: Factors) -> tuple[int, ...]:
+    return (factors.experts,) if factors.experts > 1 else ()

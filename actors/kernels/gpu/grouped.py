@@ -24,7 +24,7 @@ _VARYING = ("table_stride", "owners", "segments", "rank")
 
 
 def contract(rows: Tensor, factors: Factors, groups: RowGroups, scales: Tensor | None) -> Tensor:
-    inner = rows.new_empty(len(rows), factors.segments * factors.rank, dtype=factors.dtype)
+    inner = rows.new_empty(len(rows), len(factors.segments) * factors.rank, dtype=factors.dtype)
     shared = _arguments(factors, groups, rows, inner)
     blocks = groups.blocks(shared["HEIGHT"])
     _contract[len(blocks), triton.cdiv(inner.shape[1], shared["COLUMNS"])](blocks, scales, **shared)
@@ -54,11 +54,11 @@ def _arguments(factors: Factors, groups: RowGroups, outer: Tensor, inner: Tensor
         "table": factors.addresses,
         "table_stride": factors.addresses.stride(0),
         "owners": groups.owners,
-        "segments": factors.segments,
+        "segments": len(factors.segments),
         "rank": factors.rank,
         "width": factors.width,
         "ELEMENT": ELEMENTS[factors.dtype],
-        "ALIGNED": factors.aligned and factors.width * factors.dtype.itemsize % 16 == 0,
+        "ALIGNED": factors.table.aligned and factors.width * factors.dtype.itemsize % 16 == 0,
         # Three tensor-core products on split operands keep about 21 of fp32's 24 bits. Beside a 16-bit base that is
         # exact enough, and plain fp32 would have no tensor cores at all.
         "PRECISION": "tf32x3" if inner.dtype == torch.float32 != outer.dtype else "ieee",

@@ -26,10 +26,9 @@ class LayerHooks:
         self._tp = tp
         for linear in linears:
             linear.module.register_forward_hook(functools.partial(self._after_product, linear.site))
-            if tp.size() > 1:
-                keep_local(linear.module)
-                if not linear.site.splits_inputs:
-                    linear.module.register_forward_pre_hook(self._gather_rows)
+            keep_local(linear.module)
+            if tp.size() > 1 and not linear.site.splits_inputs:
+                linear.module.register_forward_pre_hook(self._gather_rows)
 
     def _gather_rows(self, _module: Any, args: tuple[Tensor]) -> Tensor:
         return gather_rows(args[0], self._tp)

@@ -84,7 +84,7 @@ def check_low_rank(device, seed, base_dtype, dtype):
 
     gradients = [owner and owner.gradient.to(device, copy=True) for owner in owners]
     operands = pairs([owner and owner.buffer.to(device) for owner in owners])
-    product = LowRank(operands, pairs(gradients), columns, torch.tensor(scales).to(device))
+    product = LowRank(operands, pairs(gradients), torch.tensor(scales).to(device))
     x = x.to(device).requires_grad_()
     output = add_low_rank(x, y.to(device, copy=True), product, groups_of(sizes, len(owners), device))
     output.backward(d_y.to(device))
