@@ -113,10 +113,8 @@ class _AddLowRank(torch.autograd.Function):
 
         if operands.a.table.terms > 1:
             by_term = (len(x), len(d_parts), -1, operands.a.rank)
-            d_inner, inner = (
-                d_inner.view(by_term)[:, :, 0].flatten(1).contiguous(),
-                inner.view(by_term).sum(2).flatten(1),
-            )
+            d_inner = d_inner.view(by_term)[:, :, 0].flatten(1).contiguous()
+            inner = inner.view(by_term).sum(2).flatten(1)
         leaves.accumulate(product.gradients.a, d_inner, _as_rows(x, inner.dtype), groups)
         for d_b, part, d_part in zip(product.gradients.b, _equal_parts(inner, len(d_parts)), d_parts, strict=True):
             leaves.accumulate(d_b, part, d_part, groups)

@@ -27,6 +27,12 @@ def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_TOKENS)
 
 
+def padded_rows(rows: int) -> int:
+    """One of a few sizes, less than a quarter above `rows`, so that a GPU sees the same shapes again and again."""
+    step = max(8, 1 << max(0, rows.bit_length() - 3))
+    return max(step, rows + -rows % step)
+
+
 def slots_of(blocks: Sequence[int], tokens: int) -> list[int]:
     """The slots of the first tokens in these blocks."""
     slots: list[int] = []

@@ -37,6 +37,6 @@ def sample_length(request: SampleRequest, vocab_size: int, max_sequence_tokens: 
     for setting, limit in limits.items():
         if length > limit:
             raise InvalidRequestError(
-                f"The prompt and its continuation need {length:,} tokens. This pool's {setting} is {limit:,}."
+                f"The prompt and its continuation need {length:,} tokens. This pool takes {limit:,} ({setting})."
             )
     return length if request.max_tokens else min(limits.values())

@@ -10,10 +10,11 @@ from pissa_serve.actors.models.adapting import adapt_with
 from pissa_serve.actors.models.megatron.stage import Stage
 from pissa_serve.actors.models.packing import fill
 from pissa_serve.actors.sampling.arena import Arena
+from pissa_serve.actors.sampling.batches import Batches, Fill, fill_tokens
 from pissa_serve.actors.sampling.generation import Generation
 from pissa_serve.actors.sampling.orders import SamplerSettings, SampleWork, sample_length
 from pissa_serve.actors.sampling.schedule import Blocks, Schedule
-from pissa_serve.actors.sampling.steps import Fill, Stepper, fill_tokens
+from pissa_serve.actors.sampling.steps import Stepper
 from pissa_serve.actors.sampling.stopping import StopRules
 from pissa_serve.clients.errors import PissaError
 from pissa_serve.clients.schemas.sampling import SampleResult
@@ -92,7 +93,8 @@ class Sampler:
         owners = {adapter: number for number, adapter in enumerate(dict.fromkeys(adapters.values()))}
         adapt = adapt_with([adapter.operands() if adapter else () for adapter in owners], reused=True)
         owner_of = {generation: owners[adapter] for generation, adapter in adapters.items()}
-        stepper, generations = Stepper(self._stage, self._arena, owner_of, len(owners), adapt), list(adapters)
+        stepper = Stepper(self._stage, Batches(self._stage.groups, self._arena, owner_of, len(owners), adapt))
+        generations = list(adapters)
         for _ in range(steps):
             for schedule in dict.fromkeys(self._schedule_of[generation] for generation in generations):
                 schedule.start()

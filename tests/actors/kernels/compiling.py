@@ -21,7 +21,7 @@ from pissa_serve.actors.kernels.row_groups import RowGroups
 
 
 def launch_all(base, adapters, head_size):
-    groups, rows = RowGroups.of_sizes([256, 256], "cpu"), torch.zeros(512, 256, dtype=base)
+    groups, rows = RowGroups.of_sizes([8192, 8192], "cpu"), torch.zeros(16384, 256, dtype=base)
     places = site_places([0, 0, 0], [0, 0, 0], [32, 32, 32])[None]
     operands, gradients = (
         FactorTable([torch.zeros(1, 32 * 256, dtype=dtype)] * 2, [places] * 2).factors(0, A, range(3), 1, 256)

@@ -6,8 +6,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from pissa_serve.actors.kernels.pages import padded_rows
 from pissa_serve.actors.sampling.choosing import Choices
-from pissa_serve.actors.sampling.steps import padded_rows
 from pissa_serve.clients.schemas.sampling import SampleRequest
 from tests.actors.sampling.test_sampling import sample
 from tests.actors.training.pool import batch, run_pool, spec

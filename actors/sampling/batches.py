@@ -1,0 +1,94 @@
+"""The inputs of the sampler's two passes, for one replica."""
+
+import dataclasses
+from array import array
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pissa_serve.actors.kernels.pages import BLOCK_TOKENS, Pages, padded_rows, slots_of
+from pissa_serve.actors.kernels.row_groups import RowGroups
+from pissa_serve.actors.models.batch import Adapt, Batch, pack, rows_by_owner
+from pissa_serve.actors.models.megatron.process_groups import Groups
+from pissa_serve.actors.sampling.arena import Arena, DecodeAttention, PrefillAttention
+from pissa_serve.actors.sampling.generation import Continuation, Generation
+from pissa_serve.actors.sampling.schedule import SCRATCH_BLOCK
+
+Row = tuple[Generation, Continuation]
+Fill = tuple[Generation, Continuation | None]
+"""A prompt to compute, alone or with a sample that is resuming."""
+
+_SCRATCH_SLOT = SCRATCH_BLOCK * BLOCK_TOKENS
+
+
+def fill_tokens(fill: Fill) -> list[int]:
+    """A sample's newest token is left to the next decoding step."""
+    generation, sample = fill
+    return [*generation.request.prompt, *(sample.tokens[:-1] if sample else ())]
+
+
+@dataclass(frozen=True)
+class Batches:
+    """For some generations whose adapters are on the device. Lists of them must be sorted by owner."""
+
+    groups: Groups
+    arena: Arena
+    owner_of: Mapping[Generation, int]
+    owners: int
+    adapt: Adapt | None
+
+    def prefill(self, fills: Sequence[Fill]) -> Batch:
+        sequences = [(self.owner_of[fill[0]], fill_tokens(fill)) for fill in fills]
+        multiple, device = self.groups.tp.size(), self.groups.device
+        batch = pack(sequences, owners=self.owners, multiple=multiple, device=device, adapt=self.adapt)
+        slots = [slot for fill in fills for slot in _fill_slots(fill)]
+        slots += [_SCRATCH_SLOT] * (len(batch.tokens) - len(slots))
+        return dataclasses.replace(batch, attention=PrefillAttention(self.arena, self.put(slots), batch.attention))
+
+    def decode(self, rows: Sequence[Row]) -> Batch:
+        """On a GPU, every tensor's shape depends only on the padded number of rows and on the number of owners."""
+        device = self.groups.device
+        size = padded_rows(len(rows)) if device.type == "cuda" else max(1, len(rows))
+        padding = size + -size % self.groups.tp.size() - len(rows)
+        blocks, prompt_starts = array("i", [SCRATCH_BLOCK]), {}
+        inputs, spans = [], []
+        for generation, sample in rows:
+            if generation not in prompt_starts:
+                prompt_starts[generation] = len(blocks)
+                blocks += generation.prompt.blocks
+            prompt, newest = len(generation.request.prompt), len(sample.tokens) - 1
+            slot = sample.held.blocks[newest // BLOCK_TOKENS] * BLOCK_TOKENS + newest % BLOCK_TOKENS
+            inputs.append((sample.tokens[-1], prompt + newest, slot))
+            spans.append((prompt_starts[generation], prompt, len(blocks), len(sample.tokens)))
+            blocks += sample.held.blocks
+        inputs += [(0, 0, _SCRATCH_SLOT)] * padding
+        spans += [(0, 0, 0, 1)] * padding
+        if device.type == "cuda":  # no block is listed twice, so the arena's size is always enough
+            blocks.frombytes(bytes(blocks.itemsize * (self.arena.blocks - len(blocks))))
+
+        tokens, positions, slots = self.put(list(zip(*inputs, strict=True)))
+        table = torch.frombuffer(blocks, dtype=torch.int32).to(device)
+        pages = Pages(table, torch.tensor(spans, dtype=torch.int32).to(device))
+        owned_by = [self.owner_of[generation] for generation, _ in rows]
+        owned_by += [max(owned_by, default=0)] * padding
+        owners = rows_by_owner(owned_by, [1] * len(owned_by), self.owners, device)
+        return Batch(tokens, positions, DecodeAttention(self.arena, slots, pages), owners, self.adapt)
+
+    def owners_of(self, rows: Mapping[Generation, int]) -> RowGroups:
+        """For so many rows of each generation."""
+        owned_by = [self.owner_of[generation] for generation in rows]
+        return rows_by_owner(owned_by, list(rows.values()), self.owners, self.groups.device)
+
+    def put(self, values: Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
+        return torch.tensor(values, dtype=torch.long).to(self.groups.device)
+
+
+def _fill_slots(fill: Fill) -> list[int]:
+    """A resuming sample computes its prompt again only to attend to it."""
+    generation, sample = fill
+    prompt = len(generation.request.prompt)
+    if sample is None:
+        return slots_of(generation.prompt.blocks, prompt)
+    return [_SCRATCH_SLOT] * prompt + slots_of(sample.held.blocks, len(sample.tokens) - 1)
