@@ -24,11 +24,11 @@ from tests.tiny_models import tiny_model
     ids=str,
 )
 def test_a_job_gives_the_cpus_factors(tmp_path, family, layout):
-    model, verify = tiny_model(family), family == "qwen3"
-    plan = plan_for(model, tmp_path / "gpu", verify=verify, **layout)
+    model = tiny_model(family)
+    plan = plan_for(model, tmp_path / "gpu", **layout)
     manifest = run_on_second_device(plan.layout.ranks, run_distributed, plan)[0]
     assert {matrix.route for matrix in manifest.matrices} == {"gram"}
-    assert not verify or manifest.verification.verifier == "megatron"
+    assert manifest.verification.verifier == "megatron"
     assert_reproduces(model, tmp_path / "gpu")
     run_plan(plan_for(model, tmp_path / "cpu", verify=False))
     actual, expected = (tensors_in(tmp_path / device / "adapter") for device in ("gpu", "cpu"))
