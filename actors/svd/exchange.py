@@ -19,6 +19,7 @@ Result = TypeVar("Result")
 
 STAGE_BYTES = 1 << 20
 _WELL, _FAILED, _BROKEN = range(3)
+_ARITHMETIC_FAILURES = (torch.linalg.LinAlgError, FloatingPointError)  # type: ignore[attr-defined]
 _CUDA_LIBRARY_FAILURES = ("cusolver error", "CUBLAS_STATUS_ALLOC_FAILED")
 
 
@@ -28,7 +29,7 @@ class AttemptFailedError(Exception):
 
 def _may_pass_on_retry(error: Exception) -> bool:
     """Exhausted memory and failed linear algebra. Any other error is a fault that a redo would only hide."""
-    if is_out_of_memory(error) or isinstance(error, torch.linalg.LinAlgError | FloatingPointError):
+    if is_out_of_memory(error) or isinstance(error, _ARITHMETIC_FAILURES):
         return True
     # torch has no classes for these.
     return isinstance(error, RuntimeError) and any(words in str(error) for words in _CUDA_LIBRARY_FAILURES)
