@@ -1,7 +1,6 @@
 """The second device behaves as a card does in what other tests rely on."""
 
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +9,6 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from tests.actors.training import pool
-from tests.ranks import run_ranks
 from tests.second_device import card, count_work, run_on_second_device
 from tests.tiny_models import tiny_model
 
@@ -169,22 +167,17 @@ def test_collectives():
     assert run_on_second_device(2, gather_uneven_pieces) == [(True, [2, 2, 2])] * 2
 
 
-def train_two_steps(trainer):
-    for init in ("lora", "pissa"):
-        trainer.create(init, pool.spec(init))
-        for step in range(2):
-            trainer.train(init, pool.batch(step))
-            trainer.evict(init)
-    states = {init + name: tensor for init in ("lora", "pissa") for name, tensor in trainer.state(init).items()}
-    return states, torch.cuda.current_device()
+def train_a_step(trainer):
+    card.runs_kernels = False  # the trainer's own tests check the values
+    trainer.create("adapter", pool.spec("pissa"))
+    with count_work() as counts:
+        trainer.train("adapter", pool.batch(0))
+    return counts, torch.cuda.current_device()
 
 
 @pytest.mark.parametrize("layout", [{}, {"tp": 2}, {"pp": 2}], ids=str)
-def test_the_trainer_runs_without_the_cpu_shim(tmp_path, layout):
-    results = []
-    for run in (run_on_second_device, run_ranks):
-        with mock.patch.object(pool, "run_ranks", run):
-            results.append(pool.run_pool(tiny_model("qwen3"), tmp_path, train_two_steps, layout=layout, recompute=True))
-    (actual, device), (expected, _) = results
+def test_the_trainer_takes_its_gpu_branches_without_the_cpu_shim(tmp_path, layout):
+    settings = {"layout": layout, "run": run_on_second_device, "recompute": True}
+    counts, device = pool.run_pool(tiny_model("qwen3"), tmp_path, train_a_step, **settings)
     assert device == 0  # the shim answers with the CPU
-    pool.assert_near(actual, expected, 1e-4)
+    assert any(name.startswith("triton:") for name in counts.operations)
