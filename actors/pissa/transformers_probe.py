@@ -28,7 +28,9 @@ def transformers_logprobs(
     Adapters act as they do in PEFT: beside a linear module, and merged into fused experts, which changes `tensors`.
     """
     model_class, parsed = causal_class(config)
-    model = model_class.from_pretrained(None, config=parsed, state_dict=dict(tensors), dtype=dtype).eval()
+    model = model_class.from_pretrained(
+        None, config=parsed, state_dict=dict(tensors), dtype=dtype, use_kernels=False
+    ).eval()
     uncalled = set()
 
     def add_adapter(name: str, a: Tensor, b: Tensor, _module: Any, args: tuple[Tensor], output: Tensor) -> Tensor:
