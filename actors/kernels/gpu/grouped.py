@@ -20,7 +20,7 @@ from pissa_serve.actors.kernels.row_groups import RowGroups
 FEATURES = 64
 """The width of a tile."""
 ENOUGH_PROGRAMS = 256
-"""To keep a card busy. A product with few columns gets there by lower blocks."""
+"""To keep a card busy. A dense product with few columns gets there by lower blocks."""
 _VARYING = ("table_stride", "owners", "segments", "rank")
 """Triton would otherwise compile anew when one of these becomes 1 or a multiple of 16."""
 
@@ -28,7 +28,8 @@ _VARYING = ("table_stride", "owners", "segments", "rank")
 def contract(rows: Tensor, factors: Factors, groups: RowGroups, scales: Tensor | None) -> Tensor:
     inner = rows.new_empty(len(rows), len(factors.segments) * factors.rank, dtype=factors.dtype)
     shared = _arguments(factors, groups, rows, inner)
-    shared["HEIGHT"] = min(shared["HEIGHT"], tile_size(len(rows) // ENOUGH_PROGRAMS, 64))
+    if factors.experts == 1:
+        shared["HEIGHT"] = min(shared["HEIGHT"], tile_size(len(rows) // ENOUGH_PROGRAMS, 64))
     blocks = groups.blocks(shared["HEIGHT"])
     _contract[len(blocks), triton.cdiv(inner.shape[1], shared["COLUMNS"])](blocks, scales, **shared)
     return inner

@@ -15,7 +15,7 @@ from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 
-from pissa_serve.actors.models.decoder_config import DecoderConfig
+from pissa_serve.actors.models.decoder_config import DecoderConfig, Experts
 from pissa_serve.actors.models.megatron import modules
 from pissa_serve.actors.models.megatron.mixture import Mixture
 from pissa_serve.actors.models.megatron.process_groups import Groups
@@ -101,10 +101,12 @@ def _layer(config: DecoderConfig, layer: int, chosen: _Modules, groups: Groups) 
     head_norm = chosen.norm if config.qk_norm else None
     add = modules.residual_add(config.multipliers.residual)
     linears = MLPSubmodules(linear_fc1=chosen.column, linear_fc2=chosen.row)
-    if config.has_experts(layer):
-        mlp = _spec(Mixture, experts=config.experts, groups=groups, linears=linears)
+    if config.experts and config.has_experts(layer):
+        mlp: Any = _mixture_of(config.experts, groups, linears)
+    elif _BUILDERS:
+        mlp = functools.partial(MLP.as_mlp_submodule, submodules=linears)
     else:
-        mlp = _spec(MLP.as_mlp_submodule if _BUILDERS else MLP, submodules=linears)
+        mlp = ModuleSpec(MLP, submodules=linears)
     attention = SelfAttentionSubmodules(
         linear_qkv=chosen.column,
         core_attention=modules.CoreAttention,
@@ -125,5 +127,11 @@ def _layer(config: DecoderConfig, layer: int, chosen: _Modules, groups: Groups) 
     )
 
 
-def _spec(module: Any, **arguments: Any) -> Any:
-    return functools.partial(module, **arguments) if _BUILDERS else ModuleSpec(module, params=arguments)
+def _mixture_of(experts: Experts, groups: Groups, linears: Any) -> type[Mixture]:
+    """A class is the one form that every release of Megatron builds without a complaint."""
+
+    class Configured(Mixture):
+        def __init__(self, config: Any, **_: Any) -> None:
+            super().__init__(config, experts, groups, linears)
+
+    return Configured

@@ -35,8 +35,8 @@ def visit_experts(
     else:
         sizes = RowGroups(sending.ends, owners, len(sent)).sizes.view(ranks, per_rank)
         results = _run_across_ranks(sent, sizes, owners, groups.experts, run)
-    results = sending.unsort(results).view(*chosen.shape, pieces, -1)
-    return results[:, :, 0] if pieces == 1 else results.sum(2)
+    results = sending.unsort(results)
+    return results.view(*chosen.shape, -1) if pieces == 1 else results.view(*chosen.shape, pieces, -1).sum(2)
 
 
 def _run_across_ranks(sent: Tensor, sizes: Tensor, owners: int, group: dist.ProcessGroup, run: Experts) -> Tensor:

@@ -30,7 +30,7 @@ class Mixture(nn.Module):
     sites: tuple[Site, Site]
     """Of `gate_up` and `down`."""
 
-    def __init__(self, config: Any, experts: Experts, groups: Groups, linears: Any, **_: Any) -> None:
+    def __init__(self, config: Any, experts: Experts, groups: Groups, linears: Any) -> None:
         super().__init__()
         self._experts, self._groups = experts, groups
         hidden, count, width = config.hidden_size, experts.count // groups.ep.size(), experts.width // groups.etp.size()

@@ -84,6 +84,8 @@ class Stage:
         if received is None:
             with self._loaded(self._embedding):
                 received = self.gpt.embedding(batch.tokens[None], None) * config.multipliers.embedding
+            # Its middle axis has a stride for which torch would multiply the rows one by one.
+            received = received.view(-1).view(received.shape)
         # The graph must not depend on who has adapters where, or ranks would disagree on the backward collectives.
         received.requires_grad_(torch.is_grad_enabled())
         self.gpt.decoder.set_input_tensor(received)

@@ -85,6 +85,7 @@ def test_48_layers_of_128_experts(counts):
     full = counts(48, 128, 2)
     assert full["first pass"].operations.total() < 25_000
     assert full["token"].operations.total() < 8_000
+    assert "bmm" not in full["first pass"].operations  # a linear that torch has not folded into one product
     assert full["token"].reads.total() == 1
     for work in ("create", "save", "step", "swap"):
         assert sum(each.total() for each in (full[work].operations, full[work].to_host, full[work].to_device)) <= 40
