@@ -40,8 +40,13 @@ def score_rows(
     return logprobs, gradient
 
 
-def row_chunks(stage: Stage, count: int) -> Iterator[slice]:
+def row_chunks(stage: Stage, count: int, choosing: bool = False) -> Iterator[slice]:
+    """Choosing tokens needs each row's whole vocabulary, and may sort it in fp64, so on a GPU it takes fewer rows."""
     # From the whole vocabulary's size: the ranks' shares can differ, and their chunks must not.
-    logits = GPU_CHUNK_LOGITS if stage.groups.device.type == "cuda" else CHUNK_LOGITS
-    size = max(MIN_CHUNK_ROWS, logits * stage.groups.tp.size() // stage.architecture.vocab_size)
+    vocab_size, on_gpu = stage.architecture.vocab_size, stage.groups.device.type == "cuda"
+    if on_gpu and choosing:
+        size = max(1, GPU_CHUNK_LOGITS // 4 // vocab_size)
+    else:
+        logits = GPU_CHUNK_LOGITS if on_gpu else CHUNK_LOGITS
+        size = max(MIN_CHUNK_ROWS, logits * stage.groups.tp.size() // vocab_size)
     return (slice(start, min(start + size, count)) for start in range(0, count, size))

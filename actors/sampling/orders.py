@@ -28,7 +28,8 @@ class SampleWork:
 def sample_length(request: SampleRequest, vocab_size: int, max_sequence_tokens: int, cache_tokens: int | None) -> int:
     """Check a request and give the most tokens that each of its samples can reach, prompt included.
 
-    The cache need only hold one sample: those that it has no room for wait their turn.
+    The cache need only hold one sample: those that it has no room for wait their turn. A request without a limit
+    gets as many tokens as fit for all its samples together.
     """
     check_ids("The prompt", request.prompt, vocab_size)
     check_ids("The stop list", [each for each in request.stop if isinstance(each, int)], vocab_size)
@@ -39,4 +40,7 @@ def sample_length(request: SampleRequest, vocab_size: int, max_sequence_tokens: 
             raise InvalidRequestError(
                 f"The prompt and its continuation need {length:,} tokens. This pool takes {limit:,} ({setting})."
             )
-    return length if request.max_tokens else min(limits.values())
+    if request.max_tokens:
+        return length
+    fitting = (cache_tokens - len(request.prompt)) // request.num_samples if cache_tokens else max_sequence_tokens
+    return min(max_sequence_tokens, len(request.prompt) + max(1, fitting))

@@ -46,14 +46,7 @@ class Sampler:
         # One adapter's requests are neighbours, since a pass wants its rows sorted by owner.
         admitted = sorted(self._schedule_of, key=lambda generation: generation.work.sampler or "")
         for group in self._store.in_groups([each.work.sampler for each in admitted], self._settings.mixing):
-            adapters = {}
-            for index, adapter in group.items():
-                if isinstance(adapter, PissaError):
-                    admitted[index].error = adapter
-                    self._release(admitted[index])
-                else:
-                    adapters[admitted[index]] = adapter
-            self._advance(adapters, steps)
+            self._advance(self._loaded(admitted, group), steps)
         ended |= {each.work.id: each.outcome() for each in self._generations if not each.unfinished}
         self._generations = [each for each in self._generations if each.unfinished]
         if not self._generations:
@@ -88,6 +81,19 @@ class Sampler:
                     return
             schedule.generations.append(generation)
             self._schedule_of[generation] = schedule
+
+    def _loaded(
+        self, generations: Sequence[Generation], group: Mapping[int, AdapterState | PissaError | None]
+    ) -> dict[Generation, AdapterState | None]:
+        """Those whose adapter could not be loaded end here."""
+        adapters = {}
+        for index, adapter in group.items():
+            if isinstance(adapter, PissaError):
+                generations[index].error = adapter
+                self._release(generations[index])
+            else:
+                adapters[generations[index]] = adapter
+        return adapters
 
     def _advance(self, adapters: Mapping[Generation, AdapterState | None], steps: int) -> None:
         owners = {adapter: number for number, adapter in enumerate(dict.fromkeys(adapters.values()))}

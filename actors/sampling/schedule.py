@@ -37,6 +37,7 @@ class Schedule:
     """
 
     def __init__(self, blocks: Blocks, capacity: int, max_rows: int) -> None:
+        """`max_rows` bounds the samples that run at once, and the tokens computed again before one step."""
         self._blocks, self.capacity, self._max_rows = blocks, capacity, max_rows
         self.generations: list[Generation] = []
         """The oldest first."""
@@ -44,22 +45,26 @@ class Schedule:
         self.free = capacity
 
     def start(self) -> None:
-        """Give blocks to waiting samples. The generation that holds least goes first, and nobody passes it."""
-        for newcomer in (each for each in self.generations if each.fresh and not each.error and not each.running):
-            self._make_way(newcomer)
+        """Give blocks to waiting samples. While the next in line does not fit, nobody passes it.
+
+        Generations with nothing running come first, by age, and then whichever holds least.
+        """
+        refill = 0
+        for generation in self.generations:
+            if generation.unfinished and not generation.running:
+                sample = generation.unfinished[0]
+                if refill >= self._max_rows or not self._make_way(generation, sample):
+                    return
+                refill += self._run(generation, sample)
         waiting = {g: deque(s for s in g.unfinished if not s.held.blocks) for g in self.generations}
-        running = [(g, sample) for g in self.generations for sample in g.running]
-        rows, headroom = len(running), sum(_headroom(g, sample) for g, sample in running)
-        while rows < self._max_rows and any(waiting.values()):
+        rows, headroom = sum(len(g.running) for g in self.generations), self._headroom()
+        while max(rows, refill) < self._max_rows and any(waiting.values()):
             generation = min((g for g in waiting if waiting[g]), key=self._held.__getitem__)
             sample = waiting[generation].popleft()
-            while not rows and self._needed(generation, sample) > self.free:
-                # Nothing runs that could make room: only the prompts of paused generations are in the way.
-                self._pause_all(next(g for g in reversed(self.generations) if self._held[g] and g is not generation))
             if self._needed(generation, sample) + headroom > self.free:
                 return
-            self._run(generation, sample)
-            rows, headroom = rows + 1, headroom + _headroom(generation, sample)
+            refill += self._run(generation, sample)
+            rows, headroom = rows + 1, headroom + _growth(generation, sample)
 
     def grow(self, generation: Generation) -> None:
         """Make room for the newest token of each of its running samples, pausing some if need be."""
@@ -82,22 +87,28 @@ class Schedule:
             self.generations.remove(generation)
             del self._held[generation]
 
-    def _make_way(self, newcomer: Generation) -> None:
-        """Start its first sample at the cost of those who hold more, so that it does not wait for long ones to end."""
-        sample = newcomer.samples[0]
-        needed = self._needed(newcomer, sample)
+    def _make_way(self, generation: Generation, sample: Continuation) -> bool:
+        """Find room for its one sample at the cost of those who hold more, so that it need not wait for them to end."""
+        needed = self._needed(generation, sample) + (0 if generation.fresh else self._headroom())
         while needed > self.free and self._pause_one(above=needed):
             pass
-        if needed <= self.free:
-            self._run(newcomer, sample)
+        # With nothing running that could make room, only the prompts of paused generations are in the way.
+        while needed > self.free and not any(each.running for each in self.generations):
+            self._pause_all(next(g for g in reversed(self.generations) if self._held[g] and g is not generation))
+        return needed <= self.free
+
+    def _headroom(self) -> int:
+        return sum(_growth(generation, sample) for generation in self.generations for sample in generation.running)
 
     def _needed(self, generation: Generation, sample: Continuation) -> int:
         prompt = 0 if generation.prompt.blocks else blocks_for(len(generation.request.prompt))
         return prompt + blocks_for(max(1, len(sample.tokens)))
 
-    def _run(self, generation: Generation, sample: Continuation) -> None:
+    def _run(self, generation: Generation, sample: Continuation) -> int:
+        """Gives about how many tokens must be computed again for it."""
         self._extend(generation, generation.prompt, len(generation.request.prompt))
         self._extend(generation, sample.held, max(1, len(sample.tokens)))
+        return len(generation.request.prompt) + len(sample.tokens) if len(sample.tokens) > 1 else 0
 
     def _pause_one(self, above: int) -> bool:
         """Of a generation that holds more than so many blocks and keeps running without it. False if there is none."""
@@ -125,5 +136,5 @@ class Schedule:
         held.cached = 0
 
 
-def _headroom(generation: Generation, sample: Continuation) -> int:
+def _growth(generation: Generation, sample: Continuation) -> int:
     return min(HEADROOM_BLOCKS, blocks_for(generation.max_tokens) - len(sample.held.blocks))

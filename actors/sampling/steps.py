@@ -97,7 +97,7 @@ class Stepper:
     def _choose(self, hidden: Tensor, owners: RowGroups, choices: Choices) -> Tensor:
         """fp64 [rows, 2]: each row's token and its log-probability."""
         stage, chosen = self.stage, []
-        for rows in row_chunks(stage, len(hidden)):
+        for rows in row_chunks(stage, len(hidden), choosing=True):
             logits = stage.logits(hidden[rows], owners.within(rows), self.batches.adapt)
             logits = join_shares(logits, stage.architecture.vocab_size, stage.groups.tp, 1)
             tokens = choices.choose(logits, rows)

@@ -122,7 +122,8 @@ class Coordinator:
                 self._report("failed", error)
                 return False
             stack.callback(ranks.close)
-            tokens = self._state.micro_batch_tokens or ranks.budgets.micro_batch_tokens
+            chosen = ranks.budgets.micro_batch_tokens
+            tokens = min(self._state.micro_batch_tokens or chosen, chosen)
             self._update(budgets=ranks.budgets, micro_batch_tokens=tokens)
             engine = Engine(self._settings, plan, ranks, journal, tokens)
             stack.callback(engine.close)

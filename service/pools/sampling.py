@@ -98,7 +98,7 @@ class Sampling:
     def _admitted(self, lead: Callable[[str], int], served: Counter[str]) -> Iterator[Ticket]:
         """The tenant that holds the least cache goes first, and while it does not fit, nobody passes it.
 
-        One that holds none always gets in, so that another's long samples cannot keep it waiting.
+        One that holds none always gets in: the ranks can pause another's samples for it.
         """
         room = self._ranks.budgets.cache_tokens * self._ranks.settings.layout.dp
         while self._waiting and served.total() < self._pass_tokens:

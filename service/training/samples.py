@@ -34,7 +34,7 @@ class Samples:
                 request, pool.facts["vocab_size"], pool.settings["max_sequence_tokens"], cache_tokens
             )
             tokens = len(request.prompt) + request.num_samples * (length - len(request.prompt))
-            if request.max_tokens is None:  # few samples come near their limit, so the quota counts a cache's worth
+            if request.max_tokens is None:  # it ends when it fills the cache, whose size the ranks may have chosen
                 tokens = min(tokens, cache_tokens or Budgets().cache_tokens)
             payload = Sampling(
                 request=SampleRequest(**request.model_dump(include=set(SampleRequest.model_fields))),

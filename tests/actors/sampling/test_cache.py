@@ -54,7 +54,7 @@ def test_without_mixing_a_request_gives_the_same_bits_whoever_else_wants_the_cac
 
 
 def many_samples(pool, prompt):
-    return sample(pool, (None, {"prompt": prompt, "num_samples": 256, "stop": tuple(range(40))}))[0]
+    return sample(pool, (None, {"prompt": prompt, "num_samples": 256, "stop": tuple(range(40)), "max_tokens": 2000}))[0]
 
 
 def test_256_samples_of_a_2000_token_prompt_run_on_the_default_budgets(tmp_path):
@@ -65,6 +65,15 @@ def test_256_samples_of_a_2000_token_prompt_run_on_the_default_budgets(tmp_path)
     for each in sorted(result.samples, key=lambda each: len(each.tokens))[::-100]:
         logprobs = model(torch.tensor([prompt + each.tokens[:-1]])).logits[0, len(prompt) - 1 :].log_softmax(1)
         assert each.logprobs == pytest.approx(logprobs[range(len(each.tokens)), each.tokens].tolist(), abs=1e-4)
+
+
+def open_ended(pool):
+    return sample(pool, (None, {"num_samples": 10, "ignore_eos": True}))[0]
+
+
+def test_samples_without_a_limit_end_when_together_they_fill_the_cache(tmp_path):
+    result = run_pool(tiny_model("llama"), tmp_path, open_ended, cache_tokens=7 + 10 * 20)
+    assert [(len(each.tokens), each.stop_reason) for each in result.samples] == [(20, "length")] * 10
 
 
 def test_a_rows_token_does_not_depend_on_its_neighbours_settings():

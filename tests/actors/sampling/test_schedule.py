@@ -78,3 +78,22 @@ def test_a_newcomer_does_not_wait_for_a_request_that_fills_the_cache():
     for _ in range(4):
         step(schedule, 1024)
     assert large.unfinished and not small.unfinished
+
+
+def test_a_step_resumes_only_about_a_micro_batch_of_tokens():
+    schedule = Schedule(Blocks(), 125 + 300, 2048)
+    schedule.generations.append(many := generation(2000, 60, 200))
+    resumed = []
+    while many.unfinished:
+        paused = [sample for sample in many.unfinished if not sample.held.blocks and len(sample.tokens) > 1]
+        step(schedule, 2048)
+        resumed.append(sum(bool(sample.held.blocks) for sample in paused))
+    assert sum(resumed) > 10 and max(resumed) <= 2
+
+
+def test_a_long_prompt_is_not_passed_by_a_stream_of_short_requests():
+    schedule, long = Schedule(Blocks(), 40, 1024), generation(500, 1, 5)
+    for now in range(100):
+        schedule.generations += [long] if now == 20 else [generation(16, 1, 60)] if now % 5 == 0 else []
+        step(schedule, 1024)
+    assert not long.unfinished
