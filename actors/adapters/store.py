@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import warnings
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -93,6 +94,11 @@ class AdapterStore:
             if self._make_room("host", size, keep=()):
                 self._enter(_CACHE, "host", size)
                 return
+        warnings.warn(
+            f"The PiSSA decomposition takes {size:,} bytes on a rank and found no room within host_bytes. "
+            "The next PiSSA adapter will wait for it again.",
+            stacklevel=2,
+        )
         drop()
 
     def size(self, name: str) -> int:
@@ -117,6 +123,7 @@ class AdapterStore:
         """Make these adapters resident, as many at a time as fit, or one at a time without `mixing`.
 
         Each group maps positions in `names` to an adapter, or to why it could not be loaded. None stays None.
+        Keep no adapter of a group once you ask for the next: its memory would stay taken after it has moved.
         """
         group: dict[int, AdapterState | PissaError | None] = {}
         held: dict[str, int] = {}
@@ -125,7 +132,8 @@ class AdapterStore:
                 size = 0 if name is None or name in held else self.size(name)
                 if group and (not mixing or size + sum(held.values()) > self._budgets["device"]):
                     yield group
-                    group, held = {}, {}
+                    group.clear()
+                    held = {}
                 group[index] = None if name is None else self.resident(name, keep=held)
                 held |= {} if name is None else {name: self.size(name)}
             except PissaError as error:

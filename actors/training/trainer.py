@@ -1,7 +1,7 @@
 """One rank of a trainer pool. It needs `torch.distributed` and no Ray."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -116,16 +116,9 @@ class Trainer:
         """One result for each work, whose failure touches no other. With `backward`, an adapter may appear once."""
         results: dict[int, PassResult | PissaError] = {}
         for adapters in self.store.in_groups([work.adapter for work in works], self._settings.mixing):
-            ready = {}
-            for index, adapter in adapters.items():
-                try:
-                    ready[index] = self._checked(works[index], adapter, backward)
-                except PissaError as error:
-                    results[index] = error
-            if ready:
-                budget = micro_batch_tokens or self._budgets.micro_batch_tokens
-                outcomes = run_pass(self.stage, [works[i] for i in ready], list(ready.values()), backward, budget)
-                results.update(zip(ready, outcomes, strict=True))
+            results |= self._run_group(
+                works, adapters, backward, micro_batch_tokens or self._budgets.micro_batch_tokens
+            )
         return self._from_first_rank([results[index] for index in range(len(works))])
 
     def step(self, steps: Sequence[tuple[str, AdamSettings]]) -> list[StepResult | PissaError]:
@@ -180,6 +173,25 @@ class Trainer:
         adapter = read_peft_adapter(store, self.stage.architecture, self._base)
         _check_unchanged(origin, spec, adapter.settings, "lora")
         return {"weight": origins.filled(layout, functools.partial(adapter.read, TensorReader(store, adapter.entries)))}
+
+    def _run_group(
+        self,
+        works: Sequence[Work],
+        adapters: Mapping[int, AdapterState | PissaError | None],
+        backward: bool,
+        tokens: int,
+    ) -> dict[int, PassResult | PissaError]:
+        results: dict[int, PassResult | PissaError] = {}
+        ready = {}
+        for index, adapter in adapters.items():
+            try:
+                ready[index] = self._checked(works[index], adapter, backward)
+            except PissaError as error:
+                results[index] = error
+        if ready:
+            outcomes = run_pass(self.stage, [works[index] for index in ready], list(ready.values()), backward, tokens)
+            results.update(zip(ready, outcomes, strict=True))
+        return results
 
     def _checked(self, work: Work, adapter: AdapterState | PissaError | None, backward: bool) -> AdapterState | None:
         if isinstance(adapter, PissaError):

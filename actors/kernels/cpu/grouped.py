@@ -98,18 +98,20 @@ def _stacked(factors: Factors, owners: list[int]) -> Tensor:
     """[experts × owners, segments × rank, width], without the first axis if that would be 1."""
     if factors.stacked and factors.stacked[0] == owners:
         return factors.stacked[1]
-    pieces = []
+    pieces, padding = [], 0
     for segment in _segments(factors, owners):
         missing = factors.rank
         if segment is not None:
             pieces.append(segment)
             missing -= segment.shape[-2]
         if missing:
+            padding += missing
             pieces.append(_ZERO[factors.dtype].expand(*_experts_axis(factors), missing, factors.width))
     stack = for_product(pieces[0] if len(pieces) == 1 else torch.cat(pieces, -2))
     if len(owners) > 1:
         stack = stack.view(factors.experts * len(owners), -1, factors.width)
-    if factors.table.reused:
+    # Where ranks differ much, the padded copies would take many times the adapters' own memory.
+    if factors.table.reused and 2 * padding <= len(owners) * len(factors.segments) * factors.rank:
         factors.stacked = owners, stack
     return stack
 

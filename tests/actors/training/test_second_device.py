@@ -131,6 +131,21 @@ def test_transformer_engine_is_chosen_by_the_setting_alone_and_built_on_the_card
     assert chosen == [("ColumnParallelLinear", False), ("TEColumnParallelLinear", True)]
 
 
+def peak_of_groups(pool):
+    card.runs_kernels, base = False, card.allocated_bytes
+    for name in "ab":
+        pool.create(name, spec(rank=32))
+    card.peak_bytes = card.allocated_bytes
+    pool.passes({name: batch(0, (2,)) for name in "ab"}, backward=False)
+    return card.peak_bytes - base, card.allocated_bytes - base
+
+
+def test_an_adapter_has_left_the_card_before_the_next_group_arrives(tmp_path):
+    model, settings = tiny_model("llama"), {"run": run_on_second_device, "device_bytes": 1_500_000}
+    peak, one_adapter = run_pool(model, tmp_path, peak_of_groups, **settings)
+    assert peak < 1.2 * one_adapter
+
+
 def activations(pool):
     from pissa_serve.actors.training.budgets import activation_bytes_per_token
 
