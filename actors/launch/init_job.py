@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from pissa_serve.actors.launch.placement import group_sizes
 from pissa_serve.actors.launch.rank_group import RankGroup
 from pissa_serve.actors.pissa.plan import InitPlan
 from pissa_serve.actors.pissa.stages import Cancelled, produce
@@ -20,9 +21,7 @@ def run_job(
     """
     return produce(
         plan,
-        lambda stop: RankGroup(
-            plan.layout.ranks, WORKER, plan, cancelled=stop, together=(plan.layout.tp, plan.layout.etp)
-        ),
+        lambda stop: RankGroup(plan.layout.ranks, WORKER, plan, cancelled=stop, together=group_sizes(plan.layout)),
         on_progress,
         cancelled,
     )

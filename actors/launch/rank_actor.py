@@ -17,6 +17,7 @@ import ray
 
 from pissa_serve.actors.distributed.memory import is_out_of_memory
 from pissa_serve.actors.distributed.rank_reports import take_reports
+from pissa_serve.actors.launch.gpu_environment import prepare_gpu
 from pissa_serve.actors.launch.machine import interface_with, usable_cores
 from pissa_serve.clients.errors import PissaError, RankError, RankMemoryError, StorageError
 from pissa_serve.clients.schemas.pools import RankInfo
@@ -42,6 +43,7 @@ class RankActor:
 
     def __init__(self, rank: int, ranks: int) -> None:
         self._rank, self._ranks = rank, ranks
+        self._gpu = prepare_gpu()
         self._worker: Any = None
         self._listener: int | None = None
 
@@ -72,11 +74,11 @@ class RankActor:
         self._listener = listener.detach()
         return host, port
 
-    def start(self, nodes: list[str], rendezvous: Rendezvous, gpu: bool, factory: str, args: tuple[Any, ...]) -> Any:
+    def start(self, nodes: list[str], rendezvous: Rendezvous, factory: str, args: tuple[Any, ...]) -> Any:
         def build() -> None:
             # The imports make many lasting objects. Searching them for garbage would take a fifth of the time.
             gc.disable()
-            self._join(nodes, rendezvous, gpu)
+            self._join(nodes, rendezvous)
             self._worker = pkgutil.resolve_name(factory)(*args)
             gc.freeze()
             gc.enable()
@@ -91,7 +93,7 @@ class RankActor:
     def reports(self) -> list[Any]:
         return take_reports()
 
-    def _join(self, nodes: list[str], rendezvous: Rendezvous, gpu: bool) -> None:
+    def _join(self, nodes: list[str], rendezvous: Rendezvous) -> None:
         threads = max(1, usable_cores() // nodes.count(nodes[self._rank]))
         os.environ["OMP_NUM_THREADS"] = str(threads)
         # Left to itself gloo listens where the host's name resolves, which is often on loopback.
@@ -101,8 +103,8 @@ class RankActor:
 
         dist: Any = torch.distributed
         torch.set_num_threads(threads)
-        if gpu:
-            torch.cuda.set_device(0)  # Ray shows each actor only its own GPU
+        if self._gpu is not None:
+            torch.cuda.set_device(self._gpu)
         if isinstance(rendezvous, str):
             store = dist.FileStore(rendezvous, self._ranks)
         else:
@@ -110,7 +112,7 @@ class RankActor:
                 *rendezvous, self._ranks, self._rank == 0, COLLECTIVE_TIMEOUT, master_listen_fd=self._listener
             )
         dist.init_process_group(
-            "cpu:gloo,cuda:nccl" if gpu else "gloo",
+            "gloo" if self._gpu is None else "cpu:gloo,cuda:nccl",
             store=store,
             rank=self._rank,
             world_size=self._ranks,

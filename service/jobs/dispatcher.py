@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
-from pissa_serve.actors.launch.rank_group import available_ranks
+from pissa_serve.actors.launch.reservation import available_ranks
 from pissa_serve.clients.errors import JobCancelledError, PissaError, RankError, StorageError, UnavailableError
 from pissa_serve.clients.schemas.problems import Problem
 from pissa_serve.service.access import in_store

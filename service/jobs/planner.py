@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import ray
 
-from pissa_serve.actors.launch.rank_group import available_ranks, check_cluster_fit
+from pissa_serve.actors.launch.reservation import available_ranks, check_cluster_fit
 from pissa_serve.clients.errors import PissaError, TooManyRequestsError, UnavailableError
 from pissa_serve.clients.schemas.init import InitEstimate, InitRequest
 

@@ -20,7 +20,7 @@ from pissa_serve.service.pools import meters
 from pissa_serve.service.pools.engine import Engine
 from pissa_serve.service.pools.passes import SmallerBatches
 from pissa_serve.service.pools.plan import plan_pool
-from pissa_serve.service.pools.ranks import Ranks, RanksLost
+from pissa_serve.service.pools.ranks import Ranks, RanksLost, release_places, reservation_name
 from pissa_serve.service.records.database import Database
 from pissa_serve.service.records.journal import Journal
 from pissa_serve.service.records.pools import PoolRecords
@@ -117,7 +117,9 @@ class Coordinator:
         with ExitStack() as stack:
             try:
                 plan = plan_pool(self._request)
-                ranks = Ranks(plan, f"{self._settings.store_location}/spill/{self._pool.id}", self._stopping.is_set)
+                release_places(self._pool, earlier_only=True)
+                spill = f"{self._settings.store_location}/spill/{self._pool.id}"
+                ranks = Ranks(plan, spill, self._stopping.is_set, reservation_name(self._pool))
             except Exception as error:
                 self._report("failed", error)
                 return False

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -13,6 +13,7 @@ from ray.exceptions import RayError
 from pissa_serve.clients.errors import UnavailableError
 from pissa_serve.clients.schemas.pools import PoolState, Tier
 from pissa_serve.service.pools.coordinator import Coordinator
+from pissa_serve.service.pools.ranks import release_places, reservation_name
 from pissa_serve.service.records.tables import PoolRow
 from pissa_serve.service.settings import Settings
 
@@ -32,10 +33,14 @@ class Coordinators:
         self._settings = settings
         self._actors: dict[str, Any] = {}
         self._heard: dict[str, float] = {}
+        self._released: set[str] = set()
 
     def supervise(self, pools: Iterable[PoolRow]) -> None:
-        """Give every pool that should run a coordinator. One that should not stops by itself."""
+        """Give every pool that should run a coordinator. One that should not stops by itself, and loses its places."""
         for pool in pools:
+            if not pool.wanted and reservation_name(pool) not in self._released and not find_coordinator(pool):
+                release_places(pool)
+                self._released.add(reservation_name(pool))
             if not pool.wanted or self._ask(pool.id, "confirm", self._settings):
                 self._heard.pop(pool.id, None)
                 continue
@@ -100,7 +105,7 @@ def await_start(pool: PoolRow) -> None:
         time.sleep(0.1)
 
 
-def drain(pools: Iterable[PoolRow], seconds: float) -> None:
+def drain(pools: Sequence[PoolRow], seconds: float) -> None:
     """End the coordinators, after giving them so long to finish their pass and take snapshots."""
     running = {pool: actor for pool in pools if (actor := find_coordinator(pool))}
     deadline = time.monotonic() + seconds
@@ -110,3 +115,5 @@ def drain(pools: Iterable[PoolRow], seconds: float) -> None:
         time.sleep(0.1)
     for actor in running.values():
         ray.kill(actor)
+    for pool in pools:
+        release_places(pool)

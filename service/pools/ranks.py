@@ -3,16 +3,29 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from pissa_serve.actors.launch.placement import group_sizes
 from pissa_serve.actors.launch.rank_group import RankGroup
+from pissa_serve.actors.launch.reservation import release_lasting
 from pissa_serve.actors.storage.store import open_store
 from pissa_serve.clients.errors import PissaError
 from pissa_serve.clients.schemas.manifest import SourceRecord
 from pissa_serve.clients.schemas.pools import Budgets, RankInfo
 from pissa_serve.service.pools.lanes import Ticket
 from pissa_serve.service.pools.plan import PoolPlan, trainer_settings
+from pissa_serve.service.records.tables import PoolRow
 
 SLOW_DEADLINES = 12
 """Starting, decomposing and exporting may take so many times a pass's deadline."""
+
+
+def reservation_name(pool: PoolRow) -> str:
+    """Each start of a pool reserves its places once, and keeps them through every recovery."""
+    return f"{pool.id}-{pool.generation}"
+
+
+def release_places(pool: PoolRow, *, earlier_only: bool = False) -> None:
+    last = pool.generation - earlier_only
+    release_lasting(f"{pool.id}-{generation}" for generation in range(last + 1))
 
 
 class RanksLost(Exception):
@@ -24,7 +37,9 @@ class RanksLost(Exception):
 
 
 class Ranks:
-    def __init__(self, plan: PoolPlan, spill: str, cancelled: Callable[[], bool]) -> None:
+    def __init__(
+        self, plan: PoolPlan, spill: str, cancelled: Callable[[], bool], reservation: str | None = None
+    ) -> None:
         self.settings = trainer_settings(plan.settings, spill)
         self._deadline = plan.settings.deadline_seconds
         self.suspects: Sequence[Ticket] = ()
@@ -38,8 +53,8 @@ class Ranks:
             self.settings,
             cancelled=cancelled,
             timeout=max(3600, SLOW_DEADLINES * self._deadline),
-            lasting=True,
-            together=(self.settings.layout.tp, self.settings.layout.etp),
+            reservation=reservation,
+            together=group_sizes(self.settings.layout),
         )
         self.base: SourceRecord = self.call("base")
         self.budgets: Budgets = self.call("budgets")

@@ -1,6 +1,6 @@
 """Lists, starts and stops pools."""
 
-from pissa_serve.actors.launch.rank_group import check_cluster_fit
+from pissa_serve.actors.launch.reservation import check_cluster_fit
 from pissa_serve.clients.errors import ConflictError, UnavailableError
 from pissa_serve.clients.schemas.pools import Budgets, PoolInfo, PoolRequest
 from pissa_serve.service.access import Access

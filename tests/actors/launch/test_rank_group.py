@@ -10,7 +10,8 @@ from huggingface_hub import constants
 
 from pissa_serve.actors.launch import rank_group
 from pissa_serve.actors.launch.machine import cpu_quota, local_ranks, logical_cpus, usable_cores
-from pissa_serve.actors.launch.rank_group import RankGroup, available_ranks
+from pissa_serve.actors.launch.rank_group import RankGroup
+from pissa_serve.actors.launch.reservation import available_ranks
 from pissa_serve.clients.errors import JobCancelledError, LayoutError, ModelError, RankError, StorageError
 from tests.ray_cluster import eventually, live_placement_groups
 

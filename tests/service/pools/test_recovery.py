@@ -58,6 +58,12 @@ def ready_rank(victim):
     return rank
 
 
+def placement_groups(victim):
+    """The states of all that this Ray has ever had."""
+    command = [sys.executable, "-c", LIST_GROUPS]
+    return json.loads(subprocess.check_output(command, env=environment(**victim.server.ray_variables())))
+
+
 def snapshots(victim, adapter):
     return victim.server.data_dir / "store" / "snapshots" / adapter.info().tenant / adapter.id
 
@@ -71,10 +77,7 @@ def left_memory(adapter):
 def test_after_any_kill_a_client_that_keeps_calling_ends_as_if_undisturbed(victim):
     seconds, steps = disturb(victim, KINDS[::-1], tenants=3, seed=0)
     assert set(seconds) == set(KINDS) and steps >= 3 * 2 * len(KINDS)
-    listing = subprocess.check_output(
-        [sys.executable, "-c", LIST_GROUPS], env=environment(**victim.server.ray_variables())
-    )
-    assert [group for group in json.loads(listing) if group != "REMOVED"] == ["CREATED"]
+    assert placement_groups(victim) == ["CREATED"], "a new coordinator and new ranks take the places of the old"
 
 
 def test_running_out_of_memory_is_retried_with_smaller_micro_batches(victim, client):
@@ -226,6 +229,7 @@ def test_a_stopped_pool_keeps_its_adapters_for_another_layout_and_refuses_other_
     assert train(adapter, batch(2))[1].grad_norm == pytest.approx(train(twin, batch(2))[1].grad_norm, rel=1e-4)
     admin.stop_pool(first.id)
     eventually(lambda: len(victim.server.processes("ray::RankActor")) == 1)
+    eventually(lambda: [state for state in placement_groups(victim) if state != "REMOVED"] == ["CREATED"])
 
 
 def test_sigterm_snapshots_what_is_unsaved_and_results_and_samplers_expire(victim, client):
