@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from pissa_serve.actors.launch.machine import CORES_RESOURCE, logical_cpus, usable_cores
+from pissa_serve.actors.launch import fork_server
+from pissa_serve.actors.launch.machine import CORES_RESOURCE, local_gpus, logical_cpus, usable_cores
 from pissa_serve.clients.errors import UnavailableError
 from pissa_serve.service.ray_reaper import MARK, start_reaper
 
@@ -70,10 +71,16 @@ def _start(jobs: bool, stack: ExitStack) -> None:
     folder = Path(tempfile.mkdtemp(prefix="pissa-", dir=parent if len(parent) <= MAX_TEMP_PATH else "/tmp"))
     stack.enter_context(start_reaper(folder))
     stack.enter_context(patch.dict(os.environ, _local_settings()))
+    home = _private_home(folder / "home")
+    if sys.platform == "linux" and not local_gpus():
+        with patch.dict(os.environ, home):
+            forks = stack.enter_context(fork_server.start_fork_server(folder))  # it loads while Ray starts
+        stack.callback(forks.kill)
+        os.environ[fork_server.EXECUTABLE] = fork_server.executable(folder)
     import ray
 
     stack.callback(ray.shutdown)
-    with patch.dict(os.environ, _private_home(folder / "home")), _own_signals(), _lean_node(jobs):
+    with patch.dict(os.environ, home), _own_signals(), _lean_node(jobs):
         ray.init(
             "local",
             num_cpus=logical_cpus(),
@@ -129,6 +136,7 @@ def _local_settings() -> dict[str, str]:
         "RAY_AUTH_TOKEN": _token(),
         "RAY_prestart_worker_first_driver": "0",  # it would start one for each logical CPU
         "RAY_enable_worker_prestart": "0",
+        "RAY_worker_register_timeout_seconds": "600",  # the first ranks wait for the fork server's imports
         "SPT_NOENV": "1",  # a worker's title would overwrite the environment by which the reaper knows it
         "RAY_ADDRESS": "",
         "RAY_API_SERVER_ADDRESS": "",

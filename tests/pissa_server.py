@@ -12,24 +12,26 @@ import httpx
 import psutil
 import pytest
 
+from pissa_serve.actors.launch import fork_server
 from pissa_serve.clients import Client
 from pissa_serve.service.ports import free_port
 from pissa_serve.service.ray_reaper import MARK
 from pissa_serve.service.records.database import Database
 from pissa_serve.service.settings import Settings
 from tests.postgres import api_replicas, database_url
-from tests.ray_cluster import eventually
+from tests.ray_cluster import FAIR_SHARE, eventually
 from tests.tiny_models import tiny_chat_model, tiny_model
 
 PISSA = str(Path(sys.executable).with_name("pissa"))
 QUICK = {"rank": 2, "ranks": 1, "verify": False}
 """The settings of the shortest job."""
+PLAIN_HTTP = {"trust_env": False, "verify": False}  # loading certificates takes longer than a request
 
 
 def environment(**changes):
     """Free of this process's own Ray and of the developer's server."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(("RAY_", "PISSA_"))}
-    return inherited | {name: str(value) for name, value in changes.items()}
+    return inherited | FAIR_SHARE | {name: str(value) for name, value in changes.items()}
 
 
 def pissa(*arguments, **variables):
@@ -53,15 +55,27 @@ class Command:
             )
 
     def processes(self, containing=""):
-        return [
-            process
-            for process in psutil.process_iter(["environ", "cmdline"])
-            if (process.info["environ"] or {}).get("TEST_COMMAND") == self._tag
-            and containing in " ".join(process.info["cmdline"] or ())
-        ]
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if containing in " ".join(process.cmdline()) and process.environ().get("TEST_COMMAND") == self._tag:
+                    found.append(process)
+        return found
 
     def ray_folder(self):
         return Path(self.processes("gcs_server")[0].environ()[MARK])
+
+    @contextmanager
+    def slow_ranks(self):
+        """Hides the fork server. New ranks then take seconds to start, in which a test can catch them."""
+        address = eventually(lambda: self.processes("gcs_server") and self.ray_folder() / fork_server.SOCKET)
+        with suppress(FileNotFoundError):  # there is none beside GPUs
+            address.rename(address.with_suffix(".hidden"))
+        try:
+            yield
+        finally:
+            with suppress(FileNotFoundError):
+                address.with_suffix(".hidden").rename(address)
 
     def interrupt(self):
         """Ctrl-C, which a terminal sends to the whole process group."""
@@ -124,7 +138,7 @@ class Server(Command):
         """A plain request, by default as the administrator. An empty key sends none."""
         key = self.key if key is None else key
         headers = ({"Authorization": f"Bearer {key}"} if key else {}) | (headers or {})
-        return httpx.request(method, self.url + path, headers=headers, timeout=150, trust_env=False, **options)
+        return httpx.request(method, self.url + path, headers=headers, timeout=150, **PLAIN_HTTP, **options)
 
     def pissa(self, *arguments):
         return pissa(*arguments, PISSA_SERVER=self.url, PISSA_API_KEY=self.key)
@@ -153,6 +167,12 @@ def server(tmp_path_factory):
     )
     with Server(folder, "--config", folder / "server.toml") as running:
         yield running
+
+
+@pytest.fixture
+def slow_ranks(server):
+    with server.slow_ranks():
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -1,16 +1,21 @@
 """One embedded Ray for all tests that place ranks themselves."""
 
+import os
 import time
+from unittest.mock import patch
 
 import pytest
 
 from pissa_serve.service.embedded_ray import embedded_ray
 
+FAIR_SHARE = {"RAY_worker_niceness": "0"}
+"""By default Ray's workers give way to every other process, such as those of the tests that run beside them."""
+
 
 @pytest.fixture(scope="session")
 def ray_cluster():
     """Ranks see the environment as it was when this fixture started."""
-    with embedded_ray():
+    with patch.dict(os.environ, FAIR_SHARE), embedded_ray():
         yield
 
 

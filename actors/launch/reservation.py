@@ -1,5 +1,6 @@
 """Room on the cluster for a group of ranks: a Ray placement group."""
 
+import os
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
@@ -8,6 +9,7 @@ import ray
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from pissa_serve.actors.launch import fork_server
 from pissa_serve.actors.launch.machine import CORES_RESOURCE, check_fit
 from pissa_serve.actors.launch.placement import bundle_size
 from pissa_serve.clients.errors import LayoutError
@@ -32,7 +34,10 @@ class Reservation:
     def options(self, rank: int) -> dict[str, Any]:
         """What puts an actor in this rank's place."""
         bundle = PlacementGroupSchedulingStrategy(self._group, rank // self._size)
-        return {"num_cpus": 1, "num_gpus": int(self._gpu), "scheduling_strategy": bundle}
+        options = {"num_cpus": 1, "num_gpus": int(self._gpu), "scheduling_strategy": bundle}
+        if not self._gpu and fork_server.EXECUTABLE in os.environ:
+            options["runtime_env"] = {"py_executable": os.environ[fork_server.EXECUTABLE]}
+        return options
 
     def leave(self) -> None:
         """Free the places, unless they are to last."""

@@ -50,7 +50,7 @@ def rank_of(server, job, attempt, earlier=None):
     return eventually(lambda: {*server.processes(f"{RANK}.start")} - {earlier}, 120).pop()
 
 
-def test_a_job_is_tried_three_times_and_then_fails_by_name_with_nothing_left_behind(server):
+def test_a_job_is_tried_three_times_and_then_fails_by_name_with_nothing_left_behind(server, slow_ranks):
     wait_until_idle(server)
     job = server.admin.submit_init(tiny_model("llama"), **QUICK)
     (rank := rank_of(server, job, 1)).kill()
@@ -73,7 +73,7 @@ def test_a_job_is_tried_three_times_and_then_fails_by_name_with_nothing_left_beh
 
 
 @pytest.mark.records
-def test_a_job_outlives_the_api_and_a_rank_and_its_bytes_count_until_it_is_deleted(server):
+def test_a_job_outlives_the_api_and_a_rank_and_its_bytes_count_until_it_is_deleted(server, slow_ranks):
     def stored():
         with server.records() as session:
             return stored_bytes(session, key.tenant)
@@ -102,7 +102,7 @@ def test_a_job_outlives_the_api_and_a_rank_and_its_bytes_count_until_it_is_delet
 
 
 @pytest.mark.records
-def test_jobs_queue_in_order_while_the_ranks_are_busy_and_a_cancel_frees_them(server):
+def test_jobs_queue_in_order_while_the_ranks_are_busy_and_a_cancel_frees_them(server, slow_ranks):
     wait_until_idle(server)
     client = Client(server.url, server.new_key().key, retries=0)
     jobs = [client.submit_init(tiny_model("llama"), **QUICK | {"ranks": local_ranks()}) for _ in range(4)]
@@ -148,7 +148,7 @@ def test_sigterm_costs_a_job_nothing_sigkill_an_attempt_and_neither_leaves_a_pro
     with first.records() as session:
         session.execute(update(JobRow).where(JobRow.id == doomed.id).values(status="running", attempts=3, failures=2))
 
-    with Server(tmp_path, port=first.port, **variables) as second:
+    with Server(tmp_path, port=first.port, **variables) as second, second.slow_ranks():
         eventually(lambda: (now := interrupted.info().progress) and (now.stage, now.total) == ("decomposing", 84), 120)
         rank_of(second, queued, 1).suspend()
         assert interrupted.wait(0).attempts == 2

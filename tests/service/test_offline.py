@@ -61,7 +61,10 @@ def test_a_dry_run_writes_nothing(tmp_path):
 
 @pytest.mark.parametrize("how", ["ctrl-c", "sigterm"])
 def test_a_signal_cancels_and_leaves_no_process(tmp_path, how):
-    with Command(tmp_path / "log", "init", tiny_model("llama"), "-r", 2, "-o", tmp_path / "out") as command:
+    with (
+        Command(tmp_path / "log", "init", tiny_model("llama"), "-r", 2, "-o", tmp_path / "out") as command,
+        command.slow_ranks(),
+    ):
         eventually(lambda: command.processes("ray::RankActor" if how == "ctrl-c" else "raylet"), 120)
         ray_folder = command.ray_folder()
         if how == "ctrl-c":

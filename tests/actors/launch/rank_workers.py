@@ -30,6 +30,9 @@ class Worker:
         listeners = [c.laddr.ip for c in psutil.Process().net_connections() if c.status == "LISTEN"]
         return {
             "pid": os.getpid(),
+            "parent": psutil.Process().parent().cmdline()[0],
+            "title": psutil.Process().cmdline()[0],
+            "draw": torch.rand(4).tolist(),
             "threads": torch.get_num_threads(),
             "listeners": listeners,
             "home": Path.home(),

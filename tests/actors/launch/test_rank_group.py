@@ -9,7 +9,7 @@ import torch
 from huggingface_hub import constants
 
 from pissa_serve.actors.launch import rank_group
-from pissa_serve.actors.launch.machine import cpu_quota, local_ranks, logical_cpus, usable_cores
+from pissa_serve.actors.launch.machine import cpu_quota, local_gpus, local_ranks, logical_cpus, usable_cores
 from pissa_serve.actors.launch.rank_group import RankGroup
 from pissa_serve.actors.launch.reservation import available_ranks
 from pissa_serve.clients.errors import JobCancelledError, LayoutError, ModelError, RankError, StorageError
@@ -79,6 +79,22 @@ def test_the_root_cause_is_raised_while_a_peer_waits_in_a_collective(group, how,
     assert not live_placement_groups()
     eventually(lambda: not any(map(psutil.pid_exists, pids)))
     with pytest.raises(RankError, match="stopped"):
+        group.call("total")
+
+
+@pytest.mark.skipif(local_gpus() > 0, reason="needs CPU ranks: set CUDA_VISIBLE_DEVICES=")
+def test_cpu_ranks_are_forks_that_draw_their_own_numbers_and_die_with_their_stand_in(group):
+    first, second = group.call("describe")
+    assert (first["parent"], first["title"]) == ("pissa fork server", "ray::RankActor.call")
+    assert first["draw"] != second["draw"]
+    forks = [psutil.Process(rank["pid"]) for rank in (first, second)]
+    forks[0].suspend()
+    [raylet] = [child for child in psutil.Process().children() if child.name() == "raylet"]
+    for child in raylet.children():
+        if child.status() != psutil.STATUS_ZOMBIE and "stand_in.py" in " ".join(child.cmdline()):
+            child.kill()
+    eventually(lambda: not any(fork.is_running() for fork in forks))
+    with pytest.raises(RankError, match="died"):
         group.call("total")
 
 

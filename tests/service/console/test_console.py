@@ -70,7 +70,7 @@ def test_a_new_tenant_sees_empty_pages_and_nothing_of_anothers(page, server, fin
     expect(page.get_by_label("API key")).to_be_visible()
 
 
-def test_a_job_is_checked_submitted_watched_and_cancelled(page, server):
+def test_a_job_is_checked_submitted_watched_and_cancelled(page, server, slow_ranks):
     client = Client(server.url, key := server.new_key().key)
     sign_in(page, server.url, key)
     page.get_by_label("Model").fill(f"/{MARKUP}")
