@@ -100,12 +100,13 @@ def test_a_request_that_hangs_and_then_kills_the_ranks_is_failed_alone(victim, c
     (leftover := checkpoints / save.id.replace("request", "checkpoint") / "half-written").parent.mkdir(parents=True)
     leftover.touch()
     while not poison.done():
-        rank, recoveries = ready_rank(victim), pool(victim).recoveries
+        rank = ready_rank(victim)
         busy = rank.cpu_times().user + 0.5
         eventually(lambda rank=rank, busy=busy: poison.done() or rank.cpu_times().user > busy)
         if not poison.done():
-            strikes.append(rank.kill() if strikes else rank.suspend())
-            eventually(lambda recoveries=recoveries: pool(victim).recoveries > recoveries)
+            with victim.server.slow_ranks():
+                strikes.append(rank.kill() if strikes else rank.suspend())
+                eventually(lambda: pool(victim).status == "recovering")
     with pytest.raises(RankError, match="2 times over this request"):
         poison.result()
     assert len(strikes) >= 2 and after.result() == twin.optim_step(**dict(ADAM)).result()
