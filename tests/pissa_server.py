@@ -18,7 +18,7 @@ from pissa_serve.service.ports import free_port
 from pissa_serve.service.ray_reaper import MARK
 from pissa_serve.service.records.database import Database
 from pissa_serve.service.settings import Settings
-from tests.postgres import api_replicas, database_url
+from tests.postgres import database_url
 from tests.ray_cluster import FAIR_SHARE, eventually
 from tests.tiny_models import tiny_chat_model, tiny_model
 
@@ -98,15 +98,16 @@ class Command:
 class Server(Command):
     """`pissa serve` with its data in `folder`, and any further arguments and variables. Use it in a `with`.
 
-    Its database is the folder's own, of the kind that pytest's `--database` names.
+    Its database is the folder's own. On PostgreSQL it has two API replicas.
     """
 
-    def __init__(self, folder, *arguments, port=None, **variables):
+    def __init__(self, folder, *arguments, port=None, database="sqlite", **variables):
         self.folder, self.data_dir, self.port = folder, folder / "data", port or free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         own = ("serve", "--port", self.port, "--data-dir", self.data_dir)
-        if url := database_url(folder):
-            variables = {"PISSA_DATABASE_URL": url, "PISSA_API_REPLICAS": api_replicas()} | variables
+        self.database_url = database_url(folder, database)
+        if self.database_url:
+            variables = {"PISSA_DATABASE_URL": self.database_url, "PISSA_API_REPLICAS": 2} | variables
         super().__init__(folder / "server.log", *own, *arguments, **variables)
         self._key = variables.get("PISSA_API_KEY")
 
@@ -124,7 +125,7 @@ class Server(Command):
     @contextmanager
     def records(self):
         """An SQLAlchemy session on its database, whether or not it runs. It commits on leaving."""
-        database = Database(Settings(data_dir=self.data_dir, database_url=database_url(self.folder)))
+        database = Database(Settings(data_dir=self.data_dir, database_url=self.database_url))
         try:
             with database.transaction() as session:
                 yield session
@@ -152,7 +153,7 @@ class Server(Command):
 
 
 @pytest.fixture(scope="session")
-def server(tmp_path_factory):
+def server(tmp_path_factory, database_kind):
     """Tenants may read the tiny llama, and write below `outputs/TENANT` in the server's `folder`.
 
     It runs a pool for the tiny llama on one rank, and one named `chat` for `tiny_chat_model()`.
@@ -165,7 +166,7 @@ def server(tmp_path_factory):
         f"[[pools]]\nmodel = '{tiny_model('llama')}'\nmicro_batch_tokens = 64\ngap_seconds = 8\n"
         f"[[pools]]\nmodel = '{tiny_chat_model()}'\nname = 'chat'\n"
     )
-    with Server(folder, "--config", folder / "server.toml") as running:
+    with Server(folder, "--config", folder / "server.toml", database=database_kind) as running:
         yield running
 
 

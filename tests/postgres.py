@@ -1,4 +1,4 @@
-"""`--database postgresql`: a real PostgreSQL on loopback for the whole run, in place of SQLite."""
+"""Tests marked `records` run twice: on SQLite, and on a real PostgreSQL on loopback."""
 
 import functools
 import hashlib
@@ -19,35 +19,27 @@ from tests.ray_cluster import eventually
 from tests.s3 import HOST
 
 PASSWORD = f"db-{secrets.token_hex(12)}"
-_chosen = "sqlite"
 _cleanup = ExitStack()
 
 
-def pytest_addoption(parser):
-    parser.addoption(
-        "--database",
-        choices=("sqlite", "postgresql"),
-        default="sqlite",
-        help="Where servers keep their records. With postgresql they have two API replicas.",
-    )
-
-
-def pytest_configure(config):
-    global _chosen
-    _chosen = config.getoption("database")
+def pytest_generate_tests(metafunc):
+    if "database_kind" in metafunc.fixturenames:
+        kinds = ["sqlite", "postgresql"] if metafunc.definition.get_closest_marker("records") else ["sqlite"]
+        metafunc.parametrize("database_kind", kinds, indirect=True, scope="session")
 
 
 def pytest_unconfigure():
     _cleanup.close()
 
 
-def api_replicas():
-    return 2 if _chosen == "postgresql" else 1
+@pytest.fixture(scope="session")
+def database_kind(request):
+    return request.param
 
 
-def database_url(folder):
+def database_url(folder, kind):
     """None for SQLite. Otherwise the folder's own database, which is empty when first asked for."""
-    return _database(Path(folder)) if _chosen == "postgresql" else None
+    return _database(Path(folder)) if kind == "postgresql" else None
 
 
 @functools.cache
@@ -96,15 +88,15 @@ def _server():
 
 
 @pytest.fixture
-def settings(tmp_path):
+def settings(tmp_path, database_kind):
     from pissa_serve.service.settings import Settings
 
-    return Settings(data_dir=tmp_path, database_url=database_url(tmp_path))
+    return Settings(data_dir=tmp_path, database_url=database_url(tmp_path, database_kind))
 
 
 @pytest.fixture
 def database(settings):
-    """Empty, and of the kind that `--database` names."""
+    """Empty but for its tables."""
     from pissa_serve.service.records.database import Database
 
     made = Database(settings)

@@ -17,14 +17,7 @@ def test_a_job_and_a_pool_span_two_nodes_and_outlive_one():
     if os.geteuid() or subprocess.run(f"ip -V && {' '.join(ISOLATED)} true", shell=True).returncode:
         missing("needs a second host, which takes root, `unshare` and `ip`")
     network = f"ip link set lo up && ip link add lan type bridge && ip addr add {HEAD}/24 dev lan && ip link set lan up"
-    scenario = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "--tb=short",
-        "--database=postgresql",
-        Path(__file__).with_name("two_nodes.py"),
-    ]
+    scenario = [sys.executable, "-m", "pytest", "--tb=short", Path(__file__).with_name("two_nodes.py")]
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # short enough for Ray's sockets
         run = subprocess.run(
             [*ISOLATED, "sh", "-c", f'{network} && {PRIVATE_FOLDER} && "$@"', "sh", *scenario],

@@ -37,7 +37,7 @@ def deploy(env, **args):
 
 def test_two_nodes(s3_bucket, tmp_path):
     assert os.environ["TEST_SERVERS_HOST"] == HEAD, "only inside the namespaces"
-    env = node_environment(PISSA_API_KEY=KEY, PISSA_DATABASE_URL=database_url(tmp_path))
+    env = node_environment(PISSA_API_KEY=KEY, PISSA_DATABASE_URL=database_url(tmp_path, "postgresql"))
     copy(original := tiny_model("llama"), model := f"{s3_bucket}/model")
     start_head(env)
     eventually(lambda: answers(f"http://{HEAD}:8265/api/gcs_healthz"))  # the probes of deploy/kuberay

@@ -15,7 +15,7 @@ from pissa_serve.clients import Client
 from pissa_serve.clients.errors import AuthenticationError, ForbiddenError, InvalidRequestError
 from pissa_serve.service.ports import free_port
 from tests.pissa_server import pissa
-from tests.postgres import PASSWORD, database_url
+from tests.postgres import PASSWORD
 from tests.s3 import SECRET_KEY
 from tests.tiny_models import tiny_model
 
@@ -173,7 +173,7 @@ def test_keys_are_made_listed_and_revoked(server):
 @pytest.mark.records
 def test_no_secret_is_in_an_answer_a_log_or_a_stored_file(server, finished_job):
     job, key = finished_job
-    secrets = [key, server.key, SECRET_KEY, *([PASSWORD] if database_url(server.folder) else [])]
+    secrets = [key, server.key, SECRET_KEY, *([PASSWORD] if server.database_url else [])]
     pattern = re.compile("|".join(map(re.escape, secrets)).encode())
     for secret in secrets:  # as if pasted into the wrong place
         refusals = [

@@ -25,7 +25,6 @@ from pissa_serve.clients.errors import (
 from pissa_serve.service.records.quotas import stored_bytes
 from pissa_serve.service.records.tables import JobRow
 from tests.pissa_server import QUICK, Server, environment
-from tests.postgres import api_replicas
 from tests.ray_cluster import eventually
 from tests.tiny_models import tiny_model
 
@@ -84,7 +83,7 @@ def test_a_job_outlives_the_api_and_a_rank_and_its_bytes_count_until_it_is_delet
     assert stored() == client.estimate_init(tiny_model("llama"), **QUICK).bytes_to_write
     rank = rank_of(server, job, 1)
     replicas = server.processes(REPLICA)
-    assert len(replicas) == api_replicas()
+    assert len(replicas) == (2 if server.database_url else 1)
     for process in (*replicas, rank):
         process.kill()
     assert job.wait(180).attempts == 2

@@ -38,8 +38,8 @@ with embedded_ray():
 
 
 @pytest.fixture(scope="module")
-def victim(tmp_path_factory):
-    with Victim(tmp_path_factory.mktemp("victim"), POOL, SETTINGS) as running:
+def victim(tmp_path_factory, database_kind):
+    with Victim(tmp_path_factory.mktemp("victim"), POOL, SETTINGS, database=database_kind) as running:
         yield running
 
 
