@@ -4,8 +4,10 @@ import functools
 import logging
 import os
 import secrets
+import shlex
 import signal
 import site
+import subprocess
 import sys
 import tempfile
 import threading
@@ -15,7 +17,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from pissa_serve.actors.launch import fork_server
+from pissa_serve.actors.launch.fork_server import RANK_EXECUTABLE, RANK_MODULES, fork_server
 from pissa_serve.actors.launch.machine import CORES_RESOURCE, local_gpus, logical_cpus, usable_cores
 from pissa_serve.clients.errors import UnavailableError
 from pissa_serve.service.ray_reaper import MARK, start_reaper
@@ -23,6 +25,9 @@ from pissa_serve.service.ray_reaper import MARK, start_reaper
 OBJECT_STORE_BYTES = 256 * 2**20  # weights never pass through it
 MAX_TEMP_PATH = 20  # Ray adds about 85 characters, and a socket's path holds 107
 LOOPBACK = "127.0.0.1"
+RANKS_SOCKET = "ranks.sock"
+SERVICE_MODULES = ("ray.serve", "pissa_serve.service.api.app")
+"""What a server's workers import, other than its ranks."""
 # Ray's own metrics and task records, unread here, and its quickest polls are a third of a server's overhead.
 QUIET = {
     "RAY_enable_metrics_collection": "0",
@@ -72,15 +77,17 @@ def _start(jobs: bool, stack: ExitStack) -> None:
     stack.enter_context(start_reaper(folder))
     stack.enter_context(patch.dict(os.environ, _local_settings()))
     home = _private_home(folder / "home")
-    if sys.platform == "linux" and not local_gpus():
+    python = [sys.executable]
+    if sys.platform == "linux":  # the fork servers load while Ray starts
         with patch.dict(os.environ, home):
-            forks = stack.enter_context(fork_server.start_fork_server(folder))  # it loads while Ray starts
-        stack.callback(forks.kill)
-        os.environ[fork_server.EXECUTABLE] = fork_server.executable(folder)
+            python = stack.enter_context(fork_server(folder / "workers.sock", SERVICE_MODULES if jobs else ()))
+            ranks = None if local_gpus() else stack.enter_context(fork_server(folder / RANKS_SOCKET, RANK_MODULES))
+        if ranks:
+            os.environ[RANK_EXECUTABLE] = shlex.join(ranks)
     import ray
 
     stack.callback(ray.shutdown)
-    with patch.dict(os.environ, home), _own_signals(), _lean_node(jobs):
+    with patch.dict(os.environ, home), _own_signals(), _lean_node(jobs, python):
         ray.init(
             "local",
             num_cpus=logical_cpus(),
@@ -98,8 +105,8 @@ def _start(jobs: bool, stack: ExitStack) -> None:
 
 
 @contextmanager
-def _lean_node(jobs: bool) -> Iterator[None]:
-    """Leaves out the processes that nothing here uses. `ray.init` has no options for that."""
+def _lean_node(jobs: bool, python: list[str]) -> Iterator[None]:
+    """Leaves out the processes that nothing here uses, and starts workers with `python`. `ray.init` offers neither."""
     from ray._private import node, parameter, ray_constants, services
 
     ray_constants.ENABLE_RAY_CLUSTER = False  # in case Ray was imported before the environment was set
@@ -114,16 +121,21 @@ def _lean_node(jobs: bool) -> Iterator[None]:
     def start_lean(command: list[str], process_type: str, *args: Any, **kwargs: Any) -> Any:
         if process_type == ray_constants.PROCESS_TYPE_DASHBOARD:
             command = [*command, "--modules-to-load=JobHead,NodeHead"]  # each of its many modules is a process
+        if process_type == ray_constants.PROCESS_TYPE_RAYLET:
+            command = [word.replace(_worker_option([sys.executable]), _worker_option(python)) for word in command]
         return start_process(command, process_type, *args, **kwargs)
 
     with ExitStack() as stack:
         stack.enter_context(patch.object(parameter.RayParams, "__init__", options))
-        if jobs:
-            stack.enter_context(patch.object(services, "start_ray_process", start_lean))
-        else:
+        stack.enter_context(patch.object(services, "start_ray_process", start_lean))
+        if not jobs:
             # Even without a dashboard Ray would start its process, for the usage statistics, and wait for it.
             stack.enter_context(patch.object(node.Node, "start_api_server", lambda *_, **__: None))
         yield
+
+
+def _worker_option(python: list[str]) -> str:
+    return f"--python_worker_command={subprocess.list2cmdline(python)} "
 
 
 def _local_settings() -> dict[str, str]:
@@ -136,7 +148,7 @@ def _local_settings() -> dict[str, str]:
         "RAY_AUTH_TOKEN": _token(),
         "RAY_prestart_worker_first_driver": "0",  # it would start one for each logical CPU
         "RAY_enable_worker_prestart": "0",
-        "RAY_worker_register_timeout_seconds": "600",  # the first ranks wait for the fork server's imports
+        "RAY_worker_register_timeout_seconds": "600",  # the first workers wait for a fork server's imports
         "SPT_NOENV": "1",  # a worker's title would overwrite the environment by which the reaper knows it
         "RAY_ADDRESS": "",
         "RAY_API_SERVER_ADDRESS": "",

@@ -12,8 +12,8 @@ import httpx
 import psutil
 import pytest
 
-from pissa_serve.actors.launch import fork_server
 from pissa_serve.clients import Client
+from pissa_serve.service.embedded_ray import RANKS_SOCKET
 from pissa_serve.service.ports import free_port
 from pissa_serve.service.ray_reaper import MARK
 from pissa_serve.service.records.database import Database
@@ -67,8 +67,8 @@ class Command:
 
     @contextmanager
     def slow_ranks(self):
-        """Hides the fork server. New ranks then take seconds to start, in which a test can catch them."""
-        address = eventually(lambda: self.processes("gcs_server") and self.ray_folder() / fork_server.SOCKET)
+        """Hides the ranks' fork server. New ones then take seconds to start, in which a test can catch them."""
+        address = eventually(lambda: self.processes("gcs_server") and self.ray_folder() / RANKS_SOCKET)
         with suppress(FileNotFoundError):  # there is none beside GPUs
             address.rename(address.with_suffix(".hidden"))
         try:

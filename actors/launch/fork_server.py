@@ -1,7 +1,7 @@
-"""Forks CPU ranks from one process that has imported Ray, torch and Megatron, which takes a rank seconds.
+"""Forks Ray workers from a process that has done their imports, which take each of them seconds.
 
-Ray starts `stand_in.py` in place of Python. That hands its command line over, and a fork becomes the Ray worker: it is
-the process that Ray knows, measures and kills. GPU ranks start afresh, since importing Megatron may start CUDA.
+Ray starts `stand_in.py` in place of Python. That hands its command line over, and a fork becomes the worker: it is
+the process that Ray knows, measures and kills. Nothing is forked from a process in which torch can see a GPU.
 """
 
 import fcntl
@@ -10,49 +10,46 @@ import importlib
 import json
 import os
 import runpy
-import shlex
 import signal
 import socket
 import subprocess
 import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
-SOCKET = "ranks.sock"
-EXECUTABLE = "RAY_PISSA_RANK_EXECUTABLE"
-"""A variable that holds `executable(folder)` in the processes of a Ray that has a fork server."""
-PRELOADED = (
-    "ray._private.workers.default_worker",
+RANK_EXECUTABLE = "RAY_PISSA_RANK_EXECUTABLE"
+"""A variable that holds the stand-in's command, in the processes of a Ray that forks its CPU ranks."""
+RANK_MODULES = (
     "pissa_serve.actors.launch.rank_actor",
     "pissa_serve.actors.pissa.worker",
     "pissa_serve.actors.training.trainer",
 )
 
 
-def executable(folder: Path) -> str:
-    """The command that Ray runs for a rank."""
-    stand_in = Path(__file__).with_name("stand_in.py")
-    return shlex.join([sys.executable, "-I", "-S", str(stand_in), str(folder / SOCKET)])
-
-
-def start_fork_server(folder: Path) -> "subprocess.Popen[bytes]":
-    """It takes requests at once, and answers when it has loaded. Whoever can enter `folder` can run code through it."""
-    with socket.socket(socket.AF_UNIX) as listener:
-        listener.bind(str(folder / SOCKET))
+@contextmanager
+def fork_server(address: Path, modules: Sequence[str]) -> Iterator[list[str]]:
+    """Gives the stand-in's command, which waits for the imports. Whoever can reach `address` can run code."""
+    with socket.socket(socket.AF_UNIX) as listener, address.with_suffix(".log").open("w") as log:
+        listener.bind(str(address))
         listener.listen(socket.SOMAXCONN)
-        with (folder / "fork-server.log").open("w") as log:
-            command = [sys.executable, "-P", "-m", __name__]
-            return subprocess.Popen(command, stdin=listener.fileno(), stdout=log, stderr=log, start_new_session=True)
+        command = [sys.executable, "-P", "-m", __name__, *modules]
+        server = subprocess.Popen(command, stdin=listener.fileno(), stdout=log, stderr=log, start_new_session=True)
+    try:
+        yield [sys.executable, "-I", "-S", str(Path(__file__).with_name("stand_in.py")), str(address)]
+    finally:
+        server.kill()
+        server.wait()
 
 
-def _preload() -> None:
+def _preload(modules: Sequence[str]) -> None:
     gc.disable()  # the imports make many lasting objects, and a search for garbage would unshare their pages
-    import ray
-    import torch
+    import ray._private.workers.default_worker
 
-    if torch.cuda.is_available():
-        sys.exit("torch has found a GPU, so ranks start afresh.")
-    for name in PRELOADED:
+    for name in modules:
         importlib.import_module(name)
+    if "torch" in sys.modules and sys.modules["torch"].cuda.is_available():
+        sys.exit("torch has found a GPU. CUDA does not survive a fork, so workers start afresh.")
     ray._raylet.setproctitle("pissa fork server")  # the first call must come before the environment is replaced
     gc.freeze()
     gc.enable()
@@ -89,16 +86,14 @@ def _take_over(connection: socket.socket) -> None:
 
 
 def main() -> None:
-    _preload()
-    import numpy
-    import torch
-
+    _preload(sys.argv[1:])
     with socket.socket(fileno=os.dup(0)) as listener:
         connection = _next_fork(listener)
     _take_over(connection)
-    connection.detach()  # it stays open for as long as this process lives
-    torch.seed()  # or all forks would draw the same numbers
-    numpy.random.seed()
+    os.set_inheritable(connection.detach(), True)  # it stays open for as long as this process lives
+    for name in ("torch", "numpy.random"):
+        if name in sys.modules:
+            sys.modules[name].seed()  # or all forks would draw the same numbers
     runpy.run_path(sys.argv[0], run_name="__main__")
 
 

@@ -9,7 +9,7 @@ import ray
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from pissa_serve.actors.launch import fork_server
+from pissa_serve.actors.launch.fork_server import RANK_EXECUTABLE
 from pissa_serve.actors.launch.machine import CORES_RESOURCE, check_fit
 from pissa_serve.actors.launch.placement import bundle_size
 from pissa_serve.clients.errors import LayoutError
@@ -35,8 +35,8 @@ class Reservation:
         """What puts an actor in this rank's place."""
         bundle = PlacementGroupSchedulingStrategy(self._group, rank // self._size)
         options = {"num_cpus": 1, "num_gpus": int(self._gpu), "scheduling_strategy": bundle}
-        if not self._gpu and fork_server.EXECUTABLE in os.environ:
-            options["runtime_env"] = {"py_executable": os.environ[fork_server.EXECUTABLE]}
+        if not self._gpu and RANK_EXECUTABLE in os.environ:
+            options["runtime_env"] = {"py_executable": os.environ[RANK_EXECUTABLE]}
         return options
 
     def leave(self) -> None:

@@ -9,20 +9,29 @@ import socket
 import sys
 
 
-def main(address: str, *command: str) -> None:
+def run_forked(address: str, command: list[str]) -> bool:
+    """False if no fork took the command."""
     with socket.socket(socket.AF_UNIX) as connection:
         try:
             connection.connect(address)
             socket.send_fds(connection, [b"!"], [0, 1, 2])
             connection.sendall(json.dumps([os.getcwd(), dict(os.environ), command]).encode() + b"\n")  # noqa: PTH109
-            forked = connection.recv(1)
+            if not connection.recv(1):
+                return False
         except OSError:
-            forked = b""
-        if forked:
-            connection.recv(1)  # returns when the fork has ended
-            return
-    os.execv(sys.executable, [sys.executable, *command])
+            return False
+        connection.recv(1)  # returns when the fork has ended
+        return True
+
+
+def main(address: str, command: list[str]) -> None:
+    has_runtime_env = any(word.startswith("--serialized-runtime-env-context") for word in command)
+    if command[0].endswith("setup_worker.py") and not has_runtime_env:
+        # That script would only start the worker in a new Python. Ray leaves it out too, but not behind a stand-in.
+        command = [word for word in command[1:] if not word.startswith("--language=")]
+    if command[0].startswith("-") or not run_forked(address, command):  # Python's own options need a new Python
+        os.execv(sys.executable, [sys.executable, *command])
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(sys.argv[1], sys.argv[2:])

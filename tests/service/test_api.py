@@ -189,7 +189,7 @@ def test_no_secret_is_in_an_answer_a_log_or_a_stored_file(server, finished_job):
         if path.is_file() and path.name != "admin.key":
             assert not pattern.search(path.read_bytes()), path
     for process in server.processes("ray::"):
-        assert not {"PISSA_API_KEY", "PISSA_DATABASE_URL"} & process.info["environ"].keys()
+        assert not {"PISSA_API_KEY", "PISSA_DATABASE_URL"} & process.environ().keys()
 
 
 def test_the_api_process_has_no_torch_even_after_planning_a_model_that_needs_it(server):
