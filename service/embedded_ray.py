@@ -26,8 +26,8 @@ OBJECT_STORE_BYTES = 256 * 2**20  # weights never pass through it
 MAX_TEMP_PATH = 20  # Ray adds about 85 characters, and a socket's path holds 107
 LOOPBACK = "127.0.0.1"
 RANKS_SOCKET = "ranks.sock"
-SERVICE_MODULES = ("ray.serve", "pissa_serve.service.api.app")
-"""What a server's workers import, other than its ranks."""
+SERVICE_MODULES = ("pissa_serve.service.api.app",)
+"""What a server's workers import, other than its ranks. Not `ray.serve`, whose import starts threads."""
 # Ray's own metrics and task records, unread here, and its quickest polls are a third of a server's overhead.
 QUIET = {
     "RAY_enable_metrics_collection": "0",
