@@ -29,10 +29,23 @@ if all(map(find_spec, ("ray", "sqlalchemy", "psutil", "pydantic_settings", "http
     pytest_plugins += ["tests.ray_cluster", "tests.postgres", "tests.pissa_server"]
 
 
-@pytest.hookimpl(tryfirst=True)
+def group_of(item):
+    """Tests of one group run together on one worker: all that share a server, and otherwise those of a file."""
+    database = item.callspec.params.get("database_kind", "") if hasattr(item, "callspec") else ""
+    shared = "server" if "server" in item.fixturenames else f"{item.path.parent.name}-{item.path.stem}"
+    return f"{shared}-{database}".removesuffix("-")
+
+
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
-    """With several workers, one gets all that needs the shared server, and the other tests stay with their file."""
-    if not config.pluginmanager.hasplugin("xdist"):
-        return
-    for item in items:
-        item.add_marker(pytest.mark.xdist_group("server" if "server" in item.fixturenames else item.path.stem))
+    """The long groups go first, so that the workers end together: the shared servers', and last the actors'."""
+    places, groups = {}, {}
+    for index, item in enumerate(items):
+        group = group_of(item)
+        of_actors = item.path.is_relative_to(config.rootpath / "tests/actors")
+        places[item] = ("server" not in item.fixturenames, of_actors, groups.setdefault(group, index), index)
+        if config.pluginmanager.hasplugin("xdist"):
+            item.add_marker(pytest.mark.xdist_group(group))
+    result = yield  # pytest reorders by parameter meanwhile
+    items.sort(key=places.get)
+    return result

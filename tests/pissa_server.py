@@ -170,6 +170,13 @@ def server(tmp_path_factory, database_kind):
         yield running
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown(item, nextitem):
+    """Stop the shared server after its last test: it would keep a fifth of a core busy until the session ends."""
+    if "server" in item.fixturenames and nextitem and "server" not in nextitem.fixturenames:
+        item._fixtureinfo.name2fixturedefs["server"][-1].finish(item._request)
+
+
 @pytest.fixture
 def slow_ranks(server):
     with server.slow_ranks():
