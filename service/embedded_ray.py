@@ -38,6 +38,10 @@ QUIET = {
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "60000",
     "REPORTER_UPDATE_INTERVAL_MS": "60000",
 }
+PATIENT = {
+    "RAY_worker_register_timeout_seconds": "600",  # the first workers wait for a fork server's imports
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",  # Serve would give up on a proxy that needs 15 s to start
+}
 
 
 def external_address() -> str | None:
@@ -141,14 +145,13 @@ def _worker_option(python: list[str]) -> str:
 def _local_settings() -> dict[str, str]:
     interface = "lo0" if sys.platform == "darwin" else "lo"
     return {
-        **{name: value for name, value in QUIET.items() if name not in os.environ},
+        **{name: value for name, value in (QUIET | PATIENT).items() if name not in os.environ},
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, it keeps Linux on loopback too
         "RAY_AUTH_MODE": "token",  # Ray's ports run code for whoever reaches them, other local users included
         "RAY_AUTH_TOKEN": _token(),
         "RAY_prestart_worker_first_driver": "0",  # it would start one for each logical CPU
         "RAY_enable_worker_prestart": "0",
-        "RAY_worker_register_timeout_seconds": "600",  # the first workers wait for a fork server's imports
         "SPT_NOENV": "1",  # a worker's title would overwrite the environment by which the reaper knows it
         "RAY_ADDRESS": "",
         "RAY_API_SERVER_ADDRESS": "",
