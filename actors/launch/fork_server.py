@@ -50,7 +50,8 @@ def _preload(modules: Sequence[str]) -> None:
         importlib.import_module(name)
     if "torch" in sys.modules and sys.modules["torch"].cuda.is_available():
         sys.exit("torch has found a GPU. CUDA does not survive a fork, so workers start afresh.")
-    ray._raylet.setproctitle("pissa fork server")  # the first call must come before the environment is replaced
+    # The first title must be set before the environment is replaced.
+    ray._raylet.setproctitle("pissa fork server")  # type: ignore[attr-defined]
     gc.freeze()
     gc.enable()
 

@@ -69,7 +69,7 @@ def check_cluster_fit(ranks: int) -> None:
         raise LayoutError(f"{ranks} ranks do not fit: pools hold {held} of the {total[resource]:.0f} {resource}s.")
 
 
-def _reserve(ranks: int, together: Iterable[int], name: str | None) -> PlacementGroup:
+def _reserve(ranks: int, together: Iterable[int], name: str | None) -> Any:
     check_cluster_fit(ranks)
     gpu = "GPU" in ray.cluster_resources()
     size = bundle_size(ranks, together, _room("GPU" if gpu else "CPU"))
