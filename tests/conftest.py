@@ -10,6 +10,7 @@ os.environ.update(
     GLOO_SOCKET_IFNAME="lo",
     AWS_EC2_METADATA_DISABLED="true",
     RAY_USAGE_STATS_ENABLED="0",
+    RAY_ENABLE_AUTO_CONNECT="0",  # a stray call would start a Ray with defaults that reach outside
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
     HF_HUB_DISABLE_TELEMETRY="1",
     OMP_WAIT_POLICY="PASSIVE",  # threads that spin would hold up the other tests' processes
