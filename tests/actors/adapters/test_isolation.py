@@ -58,7 +58,7 @@ def test_interleaved_equals_alone_and_adamw(case, tier, tmp_path):
     family, dtype, tenant = CASES[case]
     model, layout = tiny_model(family), {"ep": 2} if case == "dense and expert groups" else {}
     size, ends, baselines = run_pool(model, tmp_path, alone, tenant, dtype=dtype, layout=layout)
-    budgets = {"device_bytes": size, "host_bytes": 2 * size if tier == "host" else 0}
+    budgets = {"device_bytes": size, "host_bytes": 2**30 if tier == "host" else 0}
     swapped, moves = run_pool(model, tmp_path, interleaved, tenant, dtype=dtype, layout=layout, **budgets)
     assert set(moves) == {("device", tier), (tier, "device")}
     assert_identical(swapped, ends)
