@@ -26,7 +26,7 @@ from pissa_serve.actors.training.orders import Work
 from pissa_serve.clients.schemas.init import InitRequest
 from pissa_serve.clients.schemas.lora import LoraSettings
 from pissa_serve.clients.schemas.training import Datum, Loss
-from pissa_serve.service.embedded_ray import embedded_ray
+from pissa_serve.service.hosting.embedded_ray import embedded_ray
 
 MODELS = {"smollm2": (SMOLLM2, 32), "granite": (GRANITE, 16)}
 DTYPES = ("float32", "bfloat16")

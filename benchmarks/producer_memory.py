@@ -27,7 +27,7 @@ from pissa_serve.actors.pissa.tasks import BATCH_BYTES
 from pissa_serve.actors.storage.s3_store import UPLOAD_BUFFER_BYTES
 from pissa_serve.clients.schemas.init import InitRequest, Progress
 from pissa_serve.clients.schemas.manifest import Manifest
-from pissa_serve.service.embedded_ray import embedded_ray
+from pissa_serve.service.hosting.embedded_ray import embedded_ray
 
 MIB = 2**20
 DENSE = QWEN | {"model_type": "qwen3", "intermediate_size": 3072, "tie_word_embeddings": True}

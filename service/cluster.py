@@ -7,12 +7,12 @@ import ray
 
 from pissa_serve.actors.storage.store import open_store
 from pissa_serve.clients.errors import InvalidRequestError
-from pissa_serve.service.deployment import api_application
+from pissa_serve.service.base.pool_plan import plan_pool
+from pissa_serve.service.base.settings import Settings, merge_settings
+from pissa_serve.service.hosting.deployment import api_application
 from pissa_serve.service.pools.coordinators import HEAD_NODE, NAMESPACE
-from pissa_serve.service.pools.plan import plan_pool
 from pissa_serve.service.records.database import Database
 from pissa_serve.service.records.pools import PoolRecords
-from pissa_serve.service.settings import Settings, merge_settings
 
 
 class Claim:

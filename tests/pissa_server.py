@@ -13,11 +13,11 @@ import psutil
 import pytest
 
 from pissa_serve.clients import Client
-from pissa_serve.service.embedded_ray import RANKS_SOCKET
-from pissa_serve.service.ports import free_port
-from pissa_serve.service.ray_reaper import MARK
+from pissa_serve.service.base.settings import Settings
+from pissa_serve.service.hosting.embedded_ray import RANKS_SOCKET
+from pissa_serve.service.hosting.ports import free_port
+from pissa_serve.service.hosting.ray_reaper import MARK
 from pissa_serve.service.records.database import Database
-from pissa_serve.service.settings import Settings
 from tests.postgres import database_url
 from tests.ray_cluster import FAIR_SHARE, eventually
 from tests.tiny_models import tiny_chat_model, tiny_model

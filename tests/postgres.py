@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from pissa_serve.service.ports import free_port
+from pissa_serve.service.hosting.ports import free_port
 from tests.missing import missing
 from tests.ray_cluster import eventually
 from tests.s3 import HOST
@@ -89,7 +89,7 @@ def _server():
 
 @pytest.fixture
 def settings(tmp_path, database_kind):
-    from pissa_serve.service.settings import Settings
+    from pissa_serve.service.base.settings import Settings
 
     return Settings(data_dir=tmp_path, database_url=database_url(tmp_path, database_kind))
 

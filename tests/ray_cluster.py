@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 import pytest
 
-from pissa_serve.service.embedded_ray import embedded_ray
+from pissa_serve.service.hosting.embedded_ray import embedded_ray
 
 FAIR_SHARE = {"RAY_worker_niceness": "0"}
 """By default Ray's workers give way to every other process, such as those of the tests that run beside them."""

@@ -12,7 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from pissa_serve.service.ports import free_port
+from pissa_serve.service.hosting.ports import free_port
 from tests.missing import missing
 
 HOST = os.environ.get("TEST_SERVERS_HOST", "127.0.0.1")

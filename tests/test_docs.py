@@ -14,7 +14,7 @@ from pissa_serve.clients.cli import build_app
 from pissa_serve.clients.cli.recipe import as_fields
 from pissa_serve.clients.schemas.init import InitRequest
 from pissa_serve.clients.schemas.pools import PoolRequest
-from pissa_serve.service.settings import Settings
+from pissa_serve.service.base.settings import Settings
 from tests.pissa_server import environment
 from tests.tiny_models import tiny_chat_model
 

@@ -17,9 +17,9 @@ from pissa_serve.actors.storage.store import ObjectStore, open_store
 from pissa_serve.clients.errors import ArtifactError, ConflictError, PissaError
 from pissa_serve.clients.schemas.jobs import UNFINISHED
 from pissa_serve.clients.schemas.manifest import MANIFEST_NAME
-from pissa_serve.service.access import in_store, real, within
-from pissa_serve.service.logs import logger
-from pissa_serve.service.principal import Principal
+from pissa_serve.service.base.access import in_store, real, within
+from pissa_serve.service.base.logs import logger
+from pissa_serve.service.base.principal import Principal
 from pissa_serve.service.records.jobs import PLACES_LOCK, JobRecords, charge, find_job
 from pissa_serve.service.records.tables import JobRow, now
 

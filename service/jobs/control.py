@@ -5,14 +5,14 @@ from pissa_serve.clients.errors import ConflictError, NotFoundError
 from pissa_serve.clients.schemas.init import InitEstimate, InitRequest
 from pissa_serve.clients.schemas.jobs import UNFINISHED, JobInfo, JobPage, JobStatus
 from pissa_serve.clients.schemas.manifest import MANIFEST_NAME
-from pissa_serve.service.access import Access, in_store, real
+from pissa_serve.service.base.access import Access, in_store, real
+from pissa_serve.service.base.principal import Principal
+from pissa_serve.service.base.settings import Settings
 from pissa_serve.service.jobs.cleaner import Cleaner
 from pissa_serve.service.jobs.planner import Planner
 from pissa_serve.service.jobs.ray_jobs import RayJobs
-from pissa_serve.service.principal import Principal
 from pissa_serve.service.records.jobs import JobRecords, job_info
 from pissa_serve.service.records.tables import JobRow, new_id
-from pissa_serve.service.settings import Settings
 
 
 class InitJobs:

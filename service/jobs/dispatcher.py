@@ -12,15 +12,15 @@ from datetime import timedelta
 from pissa_serve.actors.launch.reservation import available_ranks
 from pissa_serve.clients.errors import JobCancelledError, PissaError, RankError, StorageError, UnavailableError
 from pissa_serve.clients.schemas.problems import Problem
-from pissa_serve.service.access import in_store
-from pissa_serve.service.background import logged, repeating
+from pissa_serve.service.base.access import in_store
+from pissa_serve.service.base.background import logged, repeating
+from pissa_serve.service.base.redaction import redact
 from pissa_serve.service.jobs.cleaner import Cleaner
 from pissa_serve.service.jobs.mailbox import Mailbox, Outcome
 from pissa_serve.service.jobs.ray_jobs import RayJobs, attempt_id
 from pissa_serve.service.jobs.turns import start_next
 from pissa_serve.service.records.jobs import JobRecords
 from pissa_serve.service.records.tables import JobRow, now
-from pissa_serve.service.redaction import redact
 
 PASS_SECONDS = 0.25
 SWEEP_SECONDS = 1.0

@@ -8,9 +8,9 @@ import ray
 from ray.job_submission import JobSubmissionClient
 
 from pissa_serve.clients.schemas.init import InitRequest
+from pissa_serve.service.base.redaction import redact
 from pissa_serve.service.jobs.mailbox import Mailbox
 from pissa_serve.service.records.tables import JobRow
-from pissa_serve.service.redaction import redact
 
 MAX_LOG_CHARACTERS = 2**20
 
@@ -29,7 +29,7 @@ class RayJobs:
         """Ray refuses an id twice, so an attempt runs at most once, however many replicas submit it."""
         Mailbox(attempt_id(job)).request.put(InitRequest.model_validate(job.request))
         # -P keeps the working folder, which may hold anything, off the import path.
-        command = ["exec", sys.executable, "-P", "-m", "pissa_serve.service.jobs.driver", attempt_id(job)]
+        command = ["exec", sys.executable, "-P", "-m", "pissa_serve.service.commands.driver", attempt_id(job)]
         try:
             self._client.submit_job(entrypoint=shlex.join(command), submission_id=attempt_id(job))
         except RuntimeError:

@@ -14,19 +14,19 @@ from prometheus_client import Metric
 from pissa_serve.clients.errors import PissaError
 from pissa_serve.clients.schemas.pools import PoolRequest, PoolState, PoolStatus, Tier
 from pissa_serve.clients.schemas.problems import Problem
-from pissa_serve.service.background import repeating
-from pissa_serve.service.logs import about, logger, write_logs
+from pissa_serve.service.base.background import repeating
+from pissa_serve.service.base.logs import about, logger, write_logs
+from pissa_serve.service.base.pool_plan import plan_pool
+from pissa_serve.service.base.redaction import redact
+from pissa_serve.service.base.settings import Settings
 from pissa_serve.service.pools import meters
 from pissa_serve.service.pools.engine import Engine
 from pissa_serve.service.pools.passes import SmallerBatches
-from pissa_serve.service.pools.plan import plan_pool
 from pissa_serve.service.pools.ranks import Ranks, RanksLost, release_places, reservation_name
 from pissa_serve.service.records.database import Database
 from pissa_serve.service.records.journal import Journal
 from pissa_serve.service.records.pools import PoolRecords
 from pissa_serve.service.records.tables import PoolRow
-from pissa_serve.service.redaction import redact
-from pissa_serve.service.settings import Settings
 
 TEND_SECONDS = 1.0
 POLL_SECONDS = 0.01

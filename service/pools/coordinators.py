@@ -12,10 +12,10 @@ from ray.exceptions import RayError
 
 from pissa_serve.clients.errors import UnavailableError
 from pissa_serve.clients.schemas.pools import PoolState, Tier
+from pissa_serve.service.base.settings import Settings
 from pissa_serve.service.pools.coordinator import Coordinator
 from pissa_serve.service.pools.ranks import release_places, reservation_name
 from pissa_serve.service.records.tables import PoolRow
-from pissa_serve.service.settings import Settings
 
 NAMESPACE = "pissa"
 HEAD_NODE = {"node:__internal_head__": 0.001}

@@ -6,9 +6,10 @@ from collections import Counter
 from collections.abc import Iterable
 
 from pissa_serve.clients.errors import PissaError, RankError
+from pissa_serve.service.base.pool_plan import PoolPlan
+from pissa_serve.service.base.settings import Settings
 from pissa_serve.service.pools.lanes import FATAL_CRASHES, Lane, Ticket
 from pissa_serve.service.pools.passes import Passes
-from pissa_serve.service.pools.plan import PoolPlan
 from pissa_serve.service.pools.ranks import Ranks
 from pissa_serve.service.pools.residence import Residence
 from pissa_serve.service.pools.sampling import STEPS, Samplers, Sampling
@@ -17,7 +18,6 @@ from pissa_serve.service.pools.scheduler import Candidate, Scheduler
 from pissa_serve.service.pools.snapshots import Snapshots
 from pissa_serve.service.pools.writes import Writes
 from pissa_serve.service.records.journal import Journal, Outcome
-from pissa_serve.service.settings import Settings
 
 PASSES = ("forward", "forward_backward")
 STEPS_PER_TENANT = 64

@@ -10,8 +10,8 @@ from pissa_serve.actors.storage.store import open_store
 from pissa_serve.clients.errors import PissaError
 from pissa_serve.clients.schemas.manifest import SourceRecord
 from pissa_serve.clients.schemas.pools import Budgets, RankInfo
+from pissa_serve.service.base.pool_plan import PoolPlan, trainer_settings
 from pissa_serve.service.pools.lanes import Ticket
-from pissa_serve.service.pools.plan import PoolPlan, trainer_settings
 from pissa_serve.service.records.tables import PoolRow
 
 SLOW_DEADLINES = 12

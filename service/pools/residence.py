@@ -9,12 +9,12 @@ from pissa_serve.actors.formats.projection import select_projections
 from pissa_serve.actors.storage.store import open_store
 from pissa_serve.clients.errors import ArtifactError, PissaError
 from pissa_serve.clients.schemas.lora import LoraSettings
+from pissa_serve.service.base.pool_plan import PoolPlan
 from pissa_serve.service.pools.lanes import Lane, Ticket
-from pissa_serve.service.pools.payloads import Source
-from pissa_serve.service.pools.plan import PoolPlan
 from pissa_serve.service.pools.ranks import Ranks
 from pissa_serve.service.pools.snapshots import Snapshots
 from pissa_serve.service.records.journal import Journal, Outcome
+from pissa_serve.service.records.payloads import Source
 from pissa_serve.service.records.tables import AdapterRow
 
 

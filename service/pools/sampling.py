@@ -13,9 +13,9 @@ from pissa_serve.clients.errors import PissaError
 from pissa_serve.clients.schemas.sampling import SampleRequest, SampleResult
 from pissa_serve.service.pools import meters
 from pissa_serve.service.pools.lanes import Ticket
-from pissa_serve.service.pools.payloads import Frozen
 from pissa_serve.service.pools.ranks import Ranks
 from pissa_serve.service.records.journal import Journal, Outcome
+from pissa_serve.service.records.payloads import Frozen
 
 STEPS = 4
 """Tokens for each sample at one turn."""

@@ -14,14 +14,14 @@ from pissa_serve.actors.storage.store import open_store, record_of
 from pissa_serve.clients.errors import PissaError, RankError
 from pissa_serve.clients.schemas.checkpoints import EXPORTS, SaveRequest
 from pissa_serve.clients.schemas.manifest import FileRecord
+from pissa_serve.service.base.pool_plan import PoolPlan
+from pissa_serve.service.base.settings import Settings
 from pissa_serve.service.pools.lanes import Lane, Ticket
-from pissa_serve.service.pools.plan import PoolPlan
 from pissa_serve.service.pools.ranks import SLOW_DEADLINES
 from pissa_serve.service.pools.sampling import Samplers
 from pissa_serve.service.pools.writes import MAX_WRITES, Writes
 from pissa_serve.service.records.journal import Journal, Outcome
 from pissa_serve.service.records.tables import now
-from pissa_serve.service.settings import Settings
 
 MAX_EXPORTS = 2
 Files = dict[str, FileRecord]

@@ -7,11 +7,11 @@ from typing import Any
 from pissa_serve.actors.formats.checkpoint_index import CheckpointIndex
 from pissa_serve.clients.errors import PissaError
 from pissa_serve.clients.schemas.pools import PoolRequest
-from pissa_serve.service.logs import about, logger
+from pissa_serve.service.base.logs import about, logger
+from pissa_serve.service.base.settings import Settings
 from pissa_serve.service.pools.lanes import Lane
 from pissa_serve.service.pools.writes import Writes
 from pissa_serve.service.records.journal import Journal
-from pissa_serve.service.settings import Settings
 
 RETRY_SECONDS = 10
 

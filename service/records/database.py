@@ -13,10 +13,10 @@ from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 from sqlalchemy.orm import Session, sessionmaker
 
 from pissa_serve.clients.errors import ConflictError, InvalidRequestError, NotFoundError, UnavailableError
-from pissa_serve.service.principal import Principal
+from pissa_serve.service.base.principal import Principal
+from pissa_serve.service.base.redaction import redact, remember
+from pissa_serve.service.base.settings import Settings
 from pissa_serve.service.records.tables import Record, visible
-from pissa_serve.service.redaction import redact, remember
-from pissa_serve.service.settings import Settings
 
 CONNECTIONS = 16
 """The most that one process opens."""

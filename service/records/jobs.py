@@ -8,12 +8,12 @@ from sqlalchemy.orm import Session
 
 from pissa_serve.clients.errors import NotFoundError, TooManyRequestsError
 from pissa_serve.clients.schemas.jobs import UNFINISHED, JobInfo, JobPage, JobStatus
-from pissa_serve.service.logs import about, logger
-from pissa_serve.service.principal import Principal
+from pissa_serve.service.base.logs import about, logger
+from pissa_serve.service.base.principal import Principal
+from pissa_serve.service.base.settings import Settings
 from pissa_serve.service.records import quotas, usage
 from pissa_serve.service.records.database import Database, find, newest_first
 from pissa_serve.service.records.tables import JobRow, now, visible
-from pissa_serve.service.settings import Settings
 
 PLACES_LOCK = "init jobs"
 """Held to hand a destination to an attempt or to a cleaner."""

@@ -14,15 +14,15 @@ from sqlalchemy.orm import Session
 from pissa_serve.clients.errors import ConflictError, NotFoundError, PissaError
 from pissa_serve.clients.schemas.base import Answer
 from pissa_serve.clients.schemas.problems import Problem
-from pissa_serve.service.logs import about, logger
+from pissa_serve.service.base.logs import about, logger
+from pissa_serve.service.base.redaction import redact
+from pissa_serve.service.base.settings import Settings
 from pissa_serve.service.pools.lanes import Lane, Ticket
-from pissa_serve.service.pools.payloads import PAYLOADS
 from pissa_serve.service.records import history, quotas, usage
 from pissa_serve.service.records.database import Database
+from pissa_serve.service.records.payloads import PAYLOADS
 from pissa_serve.service.records.tables import AdapterRow, CheckpointRow, PoolRow, RequestRow, now
 from pissa_serve.service.records.views import adapter_info, checkpoint_info
-from pissa_serve.service.redaction import redact
-from pissa_serve.service.settings import Settings
 
 BATCH = 500
 Result = TypeVar("Result")

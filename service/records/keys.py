@@ -8,10 +8,10 @@ from sqlalchemy import select
 
 from pissa_serve.clients.errors import AuthenticationError, InvalidRequestError
 from pissa_serve.clients.schemas.keys import KEY_PREFIX, KeyInfo, NewKey
-from pissa_serve.service.principal import ADMIN, Principal
+from pissa_serve.service.base.principal import ADMIN, Principal
+from pissa_serve.service.base.redaction import remember
 from pissa_serve.service.records.database import Database, find
 from pissa_serve.service.records.tables import KeyRow, new_id, now, visible
-from pissa_serve.service.redaction import remember
 
 
 def new_secret() -> str:

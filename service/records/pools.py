@@ -6,8 +6,8 @@ from sqlalchemy import select, update
 from sqlalchemy.orm import Session
 
 from pissa_serve.clients.errors import InvalidRequestError, NotFoundError
-from pissa_serve.service.pools.plan import PoolPlan
-from pissa_serve.service.principal import ADMIN, Principal
+from pissa_serve.service.base.pool_plan import PoolPlan
+from pissa_serve.service.base.principal import ADMIN, Principal
 from pissa_serve.service.records.database import Database, find
 from pissa_serve.service.records.tables import PoolRow, new_id
 

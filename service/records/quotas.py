@@ -4,8 +4,8 @@ from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
 from pissa_serve.clients.errors import QuotaError, TooLargeError, TooManyRequestsError
+from pissa_serve.service.base.settings import Settings
 from pissa_serve.service.records.tables import AdapterRow, CheckpointRow, JobRow, RequestRow
-from pissa_serve.service.settings import Settings
 
 
 def stored_bytes(session: Session, tenant: str) -> int:

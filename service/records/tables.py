@@ -29,7 +29,7 @@ from pissa_serve.clients.schemas.checkpoints import Format
 from pissa_serve.clients.schemas.futures import FutureStatus, Kind
 from pissa_serve.clients.schemas.jobs import JobStatus
 from pissa_serve.clients.schemas.training import AdapterDType
-from pissa_serve.service.principal import Principal
+from pissa_serve.service.base.principal import Principal
 
 
 def now() -> datetime:

@@ -8,7 +8,7 @@ from sqlalchemy import ColumnElement, func, select, text
 from sqlalchemy.orm import Session
 
 from pissa_serve.clients.schemas.usage import TenantUsage, Usage, Work
-from pissa_serve.service.principal import ADMIN, Principal
+from pissa_serve.service.base.principal import ADMIN, Principal
 from pissa_serve.service.records import quotas
 from pissa_serve.service.records.tables import KeyRow, UsageRow, now
 

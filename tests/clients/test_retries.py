@@ -11,7 +11,7 @@ import pytest
 
 from pissa_serve.clients import Client, errors
 from pissa_serve.clients.sdk import flows
-from pissa_serve.service.ports import free_port
+from pissa_serve.service.hosting.ports import free_port
 
 HANG_UP = None
 JOB = {"id": "job-1", "status": "queued", "tenant": "t", "model": "m", "rank": 1, "output": "o", "attempts": 0}

@@ -14,8 +14,8 @@ from ray.serve.schema import ServeDeploySchema
 
 from pissa_serve.clients.cli import build_app
 from pissa_serve.clients.errors import InvalidRequestError
+from pissa_serve.service.base.settings import Settings
 from pissa_serve.service.cluster import cluster_settings
-from pissa_serve.service.settings import Settings
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 SECRETS = {"api_key": "tml-x", "database_url": "postgresql://pissa@127.0.0.1/pissa"}

@@ -7,8 +7,8 @@ import typer
 from fastapi.routing import iter_route_contexts
 
 from pissa_serve.clients import cli
-from pissa_serve.service.api import app as api
-from pissa_serve.service.settings import Settings
+from pissa_serve.service.base.settings import Settings
+from pissa_serve.service.http import app as api
 from tests.released.fields import field_facts
 
 

@@ -1,9 +1,9 @@
 import pytest
 
 from pissa_serve.clients.errors import ForbiddenError, InvalidRequestError
-from pissa_serve.service.access import Access
-from pissa_serve.service.principal import ADMIN, Principal
-from pissa_serve.service.settings import Settings
+from pissa_serve.service.base.access import Access
+from pissa_serve.service.base.principal import ADMIN, Principal
+from pissa_serve.service.base.settings import Settings
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ import pytest
 
 from pissa_serve.clients import Client
 from pissa_serve.clients.errors import AuthenticationError, ForbiddenError, InvalidRequestError
-from pissa_serve.service.ports import free_port
+from pissa_serve.service.hosting.ports import free_port
 from tests.pissa_server import pissa
 from tests.postgres import PASSWORD
 from tests.s3 import SECRET_KEY

@@ -4,11 +4,11 @@ from contextlib import closing
 import pytest
 from packaging.requirements import Requirement
 
-from pissa_serve.service.doctor import software
-from pissa_serve.service.doctor.resources import resources
-from pissa_serve.service.ports import free_port
+from pissa_serve.service.base.settings import Settings
+from pissa_serve.service.commands.doctor import software
+from pissa_serve.service.commands.doctor.resources import resources
+from pissa_serve.service.hosting.ports import free_port
 from pissa_serve.service.records.database import Database
-from pissa_serve.service.settings import Settings
 from tests.pissa_server import pissa
 from tests.tiny_models import tiny_model
 

@@ -10,9 +10,9 @@ from pissa_serve.actors.pissa.claim import Claim
 from pissa_serve.actors.pissa.workspace import JOB_KEY, Receipt, UnfinishedJob, Workspace
 from pissa_serve.actors.storage.store import open_store, record_of
 from pissa_serve.clients.errors import ConflictError, NotFoundError, QuotaError
+from pissa_serve.service.base.principal import ADMIN, Principal
 from pissa_serve.service.jobs.cleaner import Cleaner
 from pissa_serve.service.jobs.turns import start_next
-from pissa_serve.service.principal import ADMIN, Principal
 from pissa_serve.service.records.quotas import stored_bytes
 from pissa_serve.service.records.tables import JobRow, now
 from tests.s3 import unfinished_uploads

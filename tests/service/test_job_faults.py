@@ -28,7 +28,7 @@ from tests.pissa_server import QUICK, Server, environment
 from tests.ray_cluster import eventually
 from tests.tiny_models import tiny_model
 
-RANK, REPLICA, DRIVER = "ray::RankActor", "ray::ServeReplica", "pissa_serve.service.jobs.driver"
+RANK, REPLICA, DRIVER = "ray::RankActor", "ray::ServeReplica", "pissa_serve.service.commands.driver"
 ALL_FREED = """
 import ray
 from tests.ray_cluster import eventually, live_placement_groups

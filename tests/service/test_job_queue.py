@@ -7,8 +7,8 @@ from contextlib import suppress
 import pytest
 
 from pissa_serve.clients.errors import QuotaError, TooManyRequestsError
+from pissa_serve.service.base.principal import Principal
 from pissa_serve.service.jobs.turns import start_next
-from pissa_serve.service.principal import Principal
 from pissa_serve.service.records.database import Database
 from tests.service.job_records import job, records_with
 

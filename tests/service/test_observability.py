@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from pissa_serve.actors.training.orders import StoreStatus
 from pissa_serve.clients import Client, Datum
 from pissa_serve.clients.errors import InvalidRequestError
-from pissa_serve.service.logs import DailyFiles
+from pissa_serve.service.base.logs import DailyFiles
 from pissa_serve.service.pools import meters
 from tests.actors.training.pool import batch
 from tests.ray_cluster import eventually

@@ -3,7 +3,7 @@ import socket
 import pytest
 
 from pissa_serve.clients.errors import UnavailableError
-from pissa_serve.service.ports import free_port
+from pissa_serve.service.hosting.ports import free_port
 
 
 def test_a_port_is_neither_taken_nor_one_that_the_kernel_hands_out():

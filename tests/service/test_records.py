@@ -7,11 +7,11 @@ from alembic.migration import MigrationContext
 from sqlalchemy import func, select
 
 from pissa_serve.clients.errors import ConflictError, PissaError, UnavailableError
-from pissa_serve.service.ports import free_port
+from pissa_serve.service.base.redaction import redact
+from pissa_serve.service.base.settings import Settings
+from pissa_serve.service.hosting.ports import free_port
 from pissa_serve.service.records.database import CONNECTIONS, Database
 from pissa_serve.service.records.tables import Base, KeyRow
-from pissa_serve.service.redaction import redact
-from pissa_serve.service.settings import Settings
 from tests.ray_cluster import eventually
 
 pytestmark = pytest.mark.records

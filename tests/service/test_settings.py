@@ -1,8 +1,8 @@
 import pytest
 
 from pissa_serve.clients.errors import InvalidRequestError
-from pissa_serve.service.redaction import redact
-from pissa_serve.service.settings import load_settings
+from pissa_serve.service.base.redaction import redact
+from pissa_serve.service.base.settings import load_settings
 
 
 def test_flags_override_variables_which_override_the_file(tmp_path, monkeypatch):

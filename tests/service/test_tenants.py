@@ -6,7 +6,7 @@ import pytest
 
 from pissa_serve.clients import Client, Datum
 from pissa_serve.clients.errors import ForbiddenError, NotFoundError
-from pissa_serve.service.api.app import PUBLIC_PATHS
+from pissa_serve.service.http.app import PUBLIC_PATHS
 from tests.tiny_models import tiny_model
 
 pytestmark = pytest.mark.records

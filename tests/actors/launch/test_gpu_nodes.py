@@ -15,8 +15,8 @@ from pissa_serve.actors.launch.machine import local_gpus
 from pissa_serve.actors.launch.rank_group import RankGroup, _RemoteRank
 from pissa_serve.actors.launch.reservation import Reservation, available_ranks, release_lasting
 from pissa_serve.clients.errors import LayoutError, RankError
-from pissa_serve.service.embedded_ray import LOOPBACK
-from pissa_serve.service.ray_reaper import MARK
+from pissa_serve.service.hosting.embedded_ray import LOOPBACK
+from pissa_serve.service.hosting.ray_reaper import MARK
 from tests.ray_cluster import eventually, live_placement_groups
 
 pytestmark = pytest.mark.skipif(local_gpus() > 0, reason="needs a head without GPUs: set CUDA_VISIBLE_DEVICES=")

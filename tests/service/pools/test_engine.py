@@ -10,20 +10,20 @@ from pissa_serve.clients.schemas.adapters import AdapterRequest
 from pissa_serve.clients.schemas.checkpoints import CheckpointInfo, SaveRequest
 from pissa_serve.clients.schemas.pools import PoolRequest
 from pissa_serve.clients.schemas.training import PassRequest
+from pissa_serve.service.base.pool_plan import plan_pool
+from pissa_serve.service.base.principal import Principal
+from pissa_serve.service.base.settings import Settings
+from pissa_serve.service.operations import futures
+from pissa_serve.service.operations.adapters import Adapters
+from pissa_serve.service.operations.intake import Identity, Intake
 from pissa_serve.service.pools import saves
 from pissa_serve.service.pools.coordinators import Coordinators
 from pissa_serve.service.pools.engine import Engine
-from pissa_serve.service.pools.plan import plan_pool
 from pissa_serve.service.pools.ranks import Ranks
-from pissa_serve.service.principal import Principal
 from pissa_serve.service.records.database import Database, find
 from pissa_serve.service.records.journal import Journal
 from pissa_serve.service.records.pools import PoolRecords
 from pissa_serve.service.records.tables import RequestRow
-from pissa_serve.service.settings import Settings
-from pissa_serve.service.training import futures
-from pissa_serve.service.training.adapters import Adapters
-from pissa_serve.service.training.intake import Identity, Intake
 from tests.actors.training.pool import ADAM, batch
 from tests.ray_cluster import eventually
 from tests.tiny_models import tiny_model

@@ -31,7 +31,7 @@ SETTINGS = "max_adapters = 3\nmax_queued_tokens = 600000\nmax_queued_requests = 
 POOL = "mixing = false\nmicro_batch_tokens = 32768\nsnapshot_requests = 5\ndeadline_seconds = 15\nidle_seconds = 3"
 LIST_GROUPS = """
 import json, ray
-from pissa_serve.service.embedded_ray import embedded_ray
+from pissa_serve.service.hosting.embedded_ray import embedded_ray
 with embedded_ray():
     print(json.dumps([group["state"] for group in ray.util.placement_group_table().values()]))
 """

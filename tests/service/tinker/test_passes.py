@@ -11,8 +11,8 @@ from tinker.proto.response_conv import deserialize_forward_backward_output
 
 from pissa_serve.clients.errors import PissaError
 from pissa_serve.clients.schemas.training import Datum, Loss, PassResult
-from pissa_serve.service.tinker.messages import decode, decompressed, encode
-from pissa_serve.service.tinker.passes import MAX_CHUNKS, MAX_DATUMS, read_pass, write_pass
+from pissa_serve.service.http.tinker.messages import decode, decompressed, encode
+from pissa_serve.service.http.tinker.passes import MAX_CHUNKS, MAX_DATUMS, read_pass, write_pass
 from tests.service.tinker.wire import damaged, datum, pass_body
 
 SPARSE = torch.tensor([[0, 0, 0, 7], [0, 0, 0, 0], [5, 0, 0, 0]])

@@ -3,10 +3,10 @@
 import tinker
 import zstandard
 
+from pissa_serve.service.http.tinker.routes import ROUTERS
+from pissa_serve.service.http.tinker.sessions import KEPT, LAPSE
 from pissa_serve.service.records.tables import now
 from pissa_serve.service.records.tinker_tables import SessionRow
-from pissa_serve.service.tinker.routes import ROUTERS
-from pissa_serve.service.tinker.sessions import KEPT, LAPSE
 from tests.ray_cluster import eventually
 from tests.service.tinker.user import User, pissa_oracle, train_both
 from tests.service.tinker.wire import pass_body

@@ -7,8 +7,8 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from pissa_serve.clients import Client
+from pissa_serve.service.base.settings import Settings
 from pissa_serve.service.records.database import Database
-from pissa_serve.service.settings import Settings
 from tests.service.tinker.wire import datum
 from tests.tiny_models import tiny_model
 

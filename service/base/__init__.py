@@ -1,0 +1,1 @@
+"""Settings, logs and access rules, which every other part uses."""

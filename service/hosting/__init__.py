@@ -1,0 +1,1 @@
+"""What the service runs on: Ray, the Serve deployment, ports and the data folder."""

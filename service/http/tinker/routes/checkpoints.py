@@ -1,0 +1,67 @@
+"""Lists, describes and deletes checkpoints."""
+
+from datetime import timedelta
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends
+from sqlalchemy import update
+
+from pissa_serve.clients.errors import NotFoundError
+from pissa_serve.clients.schemas.lora import LoraSettings
+from pissa_serve.service.http.context import Caller, Server
+from pissa_serve.service.http.tinker import names
+from pissa_serve.service.http.tinker.bodies import SetTtl, WeightsInfo
+from pissa_serve.service.http.tinker.models import trained_parts
+from pissa_serve.service.http.tinker.routes.listing import Listing
+from pissa_serve.service.http.tinker.views import checkpoint_views, shape_view
+from pissa_serve.service.records.tables import CheckpointRow, now
+
+ONE = "/training_runs/{run_id}/checkpoints/{folder}/{name}"
+router = APIRouter()
+
+
+def _named(run_id: str, folder: str, name: str, caller: Caller, server: Server) -> CheckpointRow:
+    with server.database.transaction() as session:
+        return names.find_checkpoint(session, caller, f"tinker://{run_id}/{folder}/{name}")
+
+
+Named = Annotated[CheckpointRow, Depends(_named)]
+
+
+@router.get("/checkpoints")
+def list_checkpoints(listing: Listing, caller: Caller, server: Server) -> dict[str, Any]:
+    with server.database.transaction() as session:
+        rows, cursor = listing.page(session, CheckpointRow, names.checkpoints(caller))
+    return {"checkpoints": checkpoint_views(server, rows), "cursor": cursor}
+
+
+@router.get("/training_runs/{run_id}/checkpoints")
+def list_checkpoints_of_run(run_id: str, caller: Caller, server: Server) -> dict[str, Any]:
+    with server.database.transaction() as session:
+        rows = session.scalars(names.checkpoints(caller, run_id).order_by(CheckpointRow.number.desc())).all()
+        if not rows:
+            names.find_run(session, caller, run_id)
+    return {"checkpoints": checkpoint_views(server, rows)}
+
+
+@router.post("/weights_info")
+def weights_info(body: WeightsInfo, caller: Caller, server: Server) -> dict[str, Any]:
+    with server.database.transaction() as session:
+        row = names.find_checkpoint(session, caller, body.tinker_path)
+    pool = server.pools.records.get(row.pool)
+    return shape_view(row, pool.name) | trained_parts(LoraSettings.model_validate(row.settings), pool.facts["targets"])
+
+
+@router.delete(ONE, status_code=204)
+def delete_checkpoint(row: Named, caller: Caller, server: Server) -> None:
+    server.checkpoints.delete(caller, row.id)
+
+
+@router.put(f"{ONE}/ttl", status_code=204)
+def set_ttl(row: Named, body: SetTtl, server: Server) -> None:
+    expires = now() + timedelta(seconds=body.ttl_seconds) if body.ttl_seconds else None
+    # One that has just expired may already have lost its files.
+    kept = update(CheckpointRow).where(CheckpointRow.id == row.id, CheckpointRow.kept())
+    with server.database.transaction() as session:
+        if not session.connection().execute(kept.values(expires=expires)).rowcount:
+            raise NotFoundError(f"The checkpoint {row.name!r} has expired or been deleted.")

@@ -1,0 +1,75 @@
+"""Polls, and results in Tinker's forms."""
+
+import asyncio
+from typing import Any
+
+from fastapi import APIRouter, Response
+from fastapi.responses import JSONResponse
+from starlette.concurrency import run_in_threadpool
+
+from pissa_serve.clients.errors import NotFoundError, UnavailableError
+from pissa_serve.clients.schemas.checkpoints import CheckpointInfo
+from pissa_serve.clients.schemas.problems import Problem
+from pissa_serve.clients.schemas.sampling import SampleResult
+from pissa_serve.clients.schemas.training import PassResult, StepResult
+from pissa_serve.service.base.redaction import redact
+from pissa_serve.service.http.context import Caller, Server
+from pissa_serve.service.http.tinker import names, sessions
+from pissa_serve.service.http.tinker.bodies import RetrieveFuture
+from pissa_serve.service.http.tinker.messages import MEDIA_TYPE
+from pissa_serve.service.http.tinker.passes import write_pass
+from pissa_serve.service.http.tinker.samples import write_sample
+from pissa_serve.service.records.tables import RequestRow
+from pissa_serve.service.records.tinker_tables import SamplerRow
+
+POLL_SECONDS = 25
+"""The SDK gives a poll 45 seconds, and sends the next without a pause."""
+PAUSE_SECONDS = 2
+
+router = APIRouter()
+
+
+@router.post("/retrieve_future")
+async def retrieve_future(body: RetrieveFuture, caller: Caller, server: Server) -> Response:
+    try:
+        row = await server.futures.wait(caller, body.request_id, POLL_SECONDS)
+    except UnavailableError as error:
+        await asyncio.sleep(PAUSE_SECONDS)
+        return JSONResponse({"queue_state": "paused_capacity", "queue_state_reason": redact(str(error))}, 408)
+    if row.note is None:
+        raise NotFoundError(f"{row.id} was not submitted through Tinker's protocol. Read it at /v1/futures.")
+    if row.status == "queued":
+        return JSONResponse({"queue_state": "active"}, 408)
+    if row.error:
+        failure = Problem(**row.error).as_error()
+        return JSONResponse({"error": str(failure), "category": "user" if failure.status < 500 else "server"})
+    result = await run_in_threadpool(_result, server, row, row.note)
+    return Response(result, media_type=MEDIA_TYPE) if isinstance(result, bytes) else JSONResponse(result)
+
+
+def _result(server: Server, row: RequestRow, note: dict[str, Any]) -> bytes | dict[str, Any]:
+    stored = row.result or b""
+    match row.kind:
+        case "forward" | "forward_backward":
+            return write_pass(PassResult.model_validate_json(stored), note["columns"])
+        case "sample":
+            return write_sample(SampleResult.model_validate_json(stored), note["last_n"])
+        case "optim_step":
+            return {"metrics": {"grad_norm": StepResult.model_validate_json(stored).grad_norm}}
+        case "save":
+            return _saved(server, CheckpointInfo.model_validate_json(stored), note["run"], note["sampler"])
+        case _:
+            return {"model_id": note["run"]}
+
+
+def _saved(server: Server, checkpoint: CheckpointInfo, run: str, sampler_number: int | None) -> dict[str, Any]:
+    if sampler_number is None:
+        return {"path": names.tinker_path(run, checkpoint.format, checkpoint.name)}
+    session_id = names.session_of(run)
+    sampler, model = (
+        sessions.sampler_id(session_id, sampler_number),
+        names.model_name(checkpoint.model, checkpoint.init),
+    )
+    row = SamplerRow(id=sampler, tenant=checkpoint.tenant, session=session_id, model=model, checkpoint=checkpoint.id)
+    sessions.add_sampler(server, row)
+    return {"sampling_session_id": sampler}

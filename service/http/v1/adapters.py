@@ -1,0 +1,90 @@
+"""/v1/adapters. A 202 names the future that will hold the outcome."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Depends, Query
+
+from pissa_serve.clients.schemas.adapters import AdapterInfo, AdapterRequest, History, LoadRequest
+from pissa_serve.clients.schemas.base import Name, Page
+from pissa_serve.clients.schemas.checkpoints import SaveRequest
+from pissa_serve.clients.schemas.futures import MAX_SEQ, Receipt
+from pissa_serve.clients.schemas.training import AdamSettings, ForwardRequest, PassRequest
+from pissa_serve.service.http.context import Caller, IdempotencyKey, Limit, Server
+from pissa_serve.service.operations.intake import Identity
+from pissa_serve.service.records.views import receipt
+
+router = APIRouter(prefix="/adapters", tags=["adapters"])
+
+
+async def _identity(
+    idempotency_key: IdempotencyKey = None,
+    seq: Annotated[int | None, Query(ge=1, le=MAX_SEQ, description="Its place in the adapter's order.")] = None,
+) -> Identity:
+    return Identity(idempotency_key, seq)
+
+
+Ordered = Annotated[Identity, Depends(_identity)]
+
+
+@router.post("", status_code=202)
+def create_adapter(
+    request: AdapterRequest, caller: Caller, server: Server, idempotency_key: IdempotencyKey = None
+) -> Receipt:
+    """The answer's `adapter` is the new id, which takes requests at once. The result is the adapter."""
+    return receipt(server.adapters.create(caller, request, Identity(idempotency_key)))
+
+
+@router.get("")
+def list_adapters(
+    caller: Caller, server: Server, name: Name | None = None, limit: Limit = 50, after: str | None = None
+) -> Page[AdapterInfo]:
+    return server.adapters.page(caller, name, limit, after)
+
+
+@router.get("/{adapter_id}")
+def get_adapter(adapter_id: str, caller: Caller, server: Server) -> AdapterInfo:
+    return server.adapters.get(caller, adapter_id)
+
+
+@router.get("/{adapter_id}/history")
+def get_adapter_history(adapter_id: str, caller: Caller, server: Server) -> History:
+    """The loss and gradient norm of its recent steps."""
+    return server.adapters.history(caller, adapter_id)
+
+
+@router.delete("/{adapter_id}", status_code=202)
+def delete_adapter(adapter_id: str, caller: Caller, server: Server, idempotency_key: IdempotencyKey = None) -> Receipt:
+    """Delete it after the requests already accepted. Its checkpoints stay."""
+    return receipt(server.adapters.delete(caller, adapter_id, Identity(idempotency_key)))
+
+
+@router.post("/{adapter_id}/forward", status_code=202)
+def forward(adapter_id: str, request: ForwardRequest, caller: Caller, server: Server, identity: Ordered) -> Receipt:
+    """The result is the loss and each target's log-probability."""
+    return receipt(server.adapters.run(caller, adapter_id, request, identity))
+
+
+@router.post("/{adapter_id}/forward-backward", status_code=202)
+def forward_backward(
+    adapter_id: str, request: PassRequest, caller: Caller, server: Server, identity: Ordered
+) -> Receipt:
+    """As `forward`, and the loss's gradient is added to the pending one."""
+    return receipt(server.adapters.run(caller, adapter_id, request, identity))
+
+
+@router.post("/{adapter_id}/optim-step", status_code=202)
+def optim_step(adapter_id: str, request: AdamSettings, caller: Caller, server: Server, identity: Ordered) -> Receipt:
+    """Apply the pending gradient with AdamW. The result is its norm and the step count."""
+    return receipt(server.adapters.step(caller, adapter_id, request, identity))
+
+
+@router.post("/{adapter_id}/save", status_code=202)
+def save_adapter(adapter_id: str, request: SaveRequest, caller: Caller, server: Server, identity: Ordered) -> Receipt:
+    """Write a checkpoint or an export, while training goes on. The result describes it."""
+    return receipt(server.adapters.save(caller, adapter_id, request, identity))
+
+
+@router.post("/{adapter_id}/load", status_code=202)
+def load_adapter(adapter_id: str, request: LoadRequest, caller: Caller, server: Server, identity: Ordered) -> Receipt:
+    """Replace the adapter's state with stored weights of the same shape. The result is the adapter."""
+    return receipt(server.adapters.load(caller, adapter_id, request, identity))

@@ -1,0 +1,67 @@
+"""What a principal can do with saved checkpoints and exports."""
+
+from contextlib import suppress
+
+from sqlalchemy.orm import Session
+
+from pissa_serve.actors.storage.store import ObjectStore, open_store
+from pissa_serve.clients.errors import NotFoundError, StorageError
+from pissa_serve.clients.schemas.base import Page
+from pissa_serve.clients.schemas.checkpoints import CheckpointInfo, Format
+from pissa_serve.service.base.principal import Principal
+from pissa_serve.service.records.database import Database, find, newest_first
+from pissa_serve.service.records.pools import PoolRecords
+from pissa_serve.service.records.tables import CheckpointRow, now, visible
+from pissa_serve.service.records.views import checkpoint_info
+
+
+def kept_checkpoint(session: Session, principal: Principal, checkpoint_id: str) -> CheckpointRow:
+    row = find(session, CheckpointRow, principal, checkpoint_id, "checkpoint")
+    if row.expires and row.expires <= now():
+        raise NotFoundError(f"There is no checkpoint {checkpoint_id!r}.")
+    return row
+
+
+class Checkpoints:
+    def __init__(self, database: Database) -> None:
+        self._database, self._pools = database, PoolRecords(database)
+
+    def get(self, principal: Principal, checkpoint_id: str) -> CheckpointInfo:
+        with self._database.transaction() as session:
+            row = kept_checkpoint(session, principal, checkpoint_id)
+        return checkpoint_info(row, self._pools.get(row.pool).name)
+
+    def page(
+        self,
+        principal: Principal,
+        limit: int,
+        after: str | None,
+        *,
+        adapter: str | None = None,
+        name: str | None = None,
+        format: Format | None = None,
+    ) -> Page[CheckpointInfo]:
+        filters = {"adapter": adapter, "name": name, "format": format}
+        query = visible(CheckpointRow, principal).where(CheckpointRow.kept())
+        query = query.filter_by(**{column: value for column, value in filters.items() if value is not None})
+        with self._database.transaction() as session:
+            rows, following = newest_first(session, CheckpointRow, query, limit, after)
+        models = {pool.id: pool.name for pool in self._pools.all()}
+        return Page(items=tuple(checkpoint_info(row, models[row.pool]) for row in rows), next=following)
+
+    def delete(self, principal: Principal, checkpoint_id: str) -> CheckpointInfo:
+        """Deleting it again gives the same answer until its record is swept away."""
+        with self._database.transaction() as session:
+            row = find(session, CheckpointRow, principal, checkpoint_id, "checkpoint")
+            row.expires = min(row.expires or now(), now())
+        with suppress(StorageError):  # the janitor tries again
+            open_store(row.location).clear()
+        return checkpoint_info(row, self._pools.get(row.pool).name)
+
+    def store_with(self, principal: Principal, checkpoint_id: str, path: str) -> ObjectStore:
+        """The checkpoint's store, if it has a file at this path."""
+        with self._database.transaction() as session:
+            row = kept_checkpoint(session, principal, checkpoint_id)
+        if path not in row.files:
+            raise NotFoundError(f"The checkpoint {row.id} has no file {path[:200]!r}.")
+        return open_store(row.location)

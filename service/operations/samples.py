@@ -1,0 +1,54 @@
+"""Accepts sampling requests."""
+
+import secrets
+from datetime import timedelta
+
+from sqlalchemy.orm import Session
+
+from pissa_serve.actors.sampling.orders import sample_length
+from pissa_serve.clients.errors import InvalidRequestError
+from pissa_serve.clients.schemas.checkpoints import EXPORTS
+from pissa_serve.clients.schemas.pools import Budgets
+from pissa_serve.clients.schemas.sampling import SampleRequest, SamplingRequest
+from pissa_serve.service.base.principal import Principal
+from pissa_serve.service.base.settings import Settings
+from pissa_serve.service.operations.checkpoints import kept_checkpoint
+from pissa_serve.service.operations.intake import Entry, Identity, Intake, looked_up
+from pissa_serve.service.records.database import Database
+from pissa_serve.service.records.payloads import Frozen, Sampling
+from pissa_serve.service.records.pools import PoolRecords
+from pissa_serve.service.records.tables import RequestRow, now
+
+
+class Samples:
+    def __init__(self, settings: Settings, database: Database, intake: Intake) -> None:
+        self._settings, self._intake, self._pools = settings, intake, PoolRecords(database)
+
+    def submit(self, principal: Principal, request: SamplingRequest, identity: Identity) -> RequestRow:
+        serving = looked_up(lambda: self._pools.serving(request.model))
+
+        def check(session: Session) -> Entry:
+            pool = serving()
+            cache_tokens = pool.settings["cache_tokens"]
+            length = sample_length(
+                request, pool.facts["vocab_size"], pool.settings["max_sequence_tokens"], cache_tokens
+            )
+            tokens = len(request.prompt) + request.num_samples * (length - len(request.prompt))
+            if request.max_tokens is None:  # it ends when it fills the cache, whose size the ranks may have chosen
+                tokens = min(tokens, cache_tokens or Budgets().cache_tokens)
+            payload = Sampling(
+                request=SampleRequest(**request.model_dump(include=set(SampleRequest.model_fields))),
+                seed=secrets.randbits(63) if request.seed is None else request.seed,
+                frozen=self._frozen(session, principal, request.checkpoint) if request.checkpoint else None,
+            )
+            return Entry(pool.id, payload, tokens=tokens)
+
+        return self._intake.accept(principal.tenant, "sample", request, identity, check)
+
+    def _frozen(self, session: Session, principal: Principal, checkpoint_id: str) -> Frozen:
+        row = kept_checkpoint(session, principal, checkpoint_id)
+        if row.format in EXPORTS:
+            raise InvalidRequestError(f"{row.id} is an export. Sample from a training or sampler checkpoint.")
+        if row.renewed:
+            row.expires = now() + timedelta(seconds=self._settings.sampler_seconds)
+        return Frozen(id=row.id, location=row.location, dtype=row.dtype, expert_dtype=row.expert_dtype)

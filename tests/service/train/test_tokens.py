@@ -1,0 +1,172 @@
+"""Which tokens are trained on, and in what order."""
+
+import json
+import shutil
+from datetime import datetime
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import get_scheduler
+
+from pissa_serve.actors.storage.store import open_store
+from pissa_serve.clients.errors import InvalidRequestError, ModelError
+from pissa_serve.service.commands.train.chats import Chat, Message
+from pissa_serve.service.commands.train.corpus import Corpus, read_corpus
+from pissa_serve.service.commands.train.encoding import Encoder, load_tokenizer
+from pissa_serve.service.commands.train.settings import DataSettings, Recipe
+from tests.tiny_models import tiny_chat_model, tiny_model
+
+TODAY = datetime(2020, 2, 3)
+TURNS = [("system", "S"), ("user", "Q1"), ("assistant", "A1"), ("user", "Q2"), ("assistant", "é2"), ("user", "Q3")]
+CHAT = Chat(1, tuple(Message(role, text, role == "assistant") for role, text in TURNS))
+PAIR = Chat(1, (Message("user", "Q"), Message("assistant", "A", True)), pair=True)
+
+
+@pytest.fixture
+def tokenizer():
+    return load_tokenizer(str(tiny_chat_model()), None)
+
+
+def marked(tokenizer, chat, plain=False):
+    """Each sequence as text, with its trained stretches in brackets."""
+    texts = []
+    for passage in Encoder(tokenizer, plain, TODAY).encode(chat):
+        flags, counts = torch.tensor(list(passage.trained)).unique_consecutive(return_counts=True)
+        pieces = map(tokenizer.decode, torch.tensor(passage.tokens).split(counts.tolist()))
+        texts.append("".join(f"[{piece}]" if flag else piece for flag, piece in zip(flags, pieces, strict=True)))
+    return texts
+
+
+def test_only_answers_and_their_end_tokens_are_trained(tokenizer):
+    assert marked(tokenizer, CHAT) == [
+        "<|im_start|>system\nS<|im_end|>\n<|im_start|>user\nQ1<|im_end|>\n<|im_start|>assistant\n[A1<|im_end|>]\n"
+        "<|im_start|>user\nQ2<|im_end|>\n<|im_start|>assistant\n[é2<|im_end|>]"
+    ]
+
+
+def test_a_template_that_rewrites_earlier_turns_gives_a_sequence_for_each(tokenizer):
+    tokenizer.chat_template = (
+        "{{ strftime_now('%Y') }}{% for m in messages %}/{{ m.role[0] }}:"
+        "{% if loop.last and m.role == 'assistant' %}(think){% endif %}{{ m.content }}{% endfor %}"
+        "{% if add_generation_prompt %}/a:{% endif %}"
+    )
+    assert marked(tokenizer, CHAT) == ["2020/s:S/u:Q1/a:[(think)A1]", "2020/s:S/u:Q1/a:A1/u:Q2/a:[(think)é2]"]
+
+
+def test_a_template_that_moves_the_system_message_trains_only_the_answers(tokenizer):
+    tokenizer.chat_template = (
+        "{% for m in messages[1:] %}{% if m.role == 'user' %}<{{ messages[0].content + '+' if loop.last }}"
+        "{{ m.content }}>{% else %} {{ m.content }};{% endif %}{% endfor %}"
+    )
+    assert marked(tokenizer, CHAT) == ["<S+Q1>[ A1;]", "<Q1> A1;<S+Q2>[ é2;]"]
+
+
+@pytest.mark.parametrize("opening", ["", "(think)"])
+def test_a_template_that_drops_an_answers_reasoning_is_refused(tokenizer, opening):
+    tokenizer.chat_template = (
+        "{% for m in messages %}/{{ m.role[0] }}:{{ m.content.split('(end)')[-1] }}{% endfor %}"
+        "{% if add_generation_prompt %}/a:" + opening + "{% endif %}"
+    )
+    assert marked(tokenizer, PAIR) == [f"/u:Q/a:{opening}[A]"]
+    with pytest.raises(InvalidRequestError, match="or a part of it"):
+        marked(tokenizer, Chat(1, (Message("user", "Q"), Message("assistant", "hm(end)A", True))))
+
+
+def test_the_plain_form(tokenizer):
+    assert marked(tokenizer, PAIR, plain=True) == ["Q\n[A<|im_end|>]"]
+    tokenizer.chat_template = None
+    assert marked(tokenizer, CHAT) == [
+        "System: S\n\nUser: Q1\n\nAssistant:[ A1<|im_end|>]\n\nUser: Q2\n\nAssistant:[ é2<|im_end|>]"
+    ]
+
+
+def test_a_first_token_is_written_once(tokenizer):
+    tokenizer.bos_token = "<|endoftext|>"
+    tokenizer.add_bos_token = tokenizer.add_eos_token = True
+    tokenizer.chat_template = "{{ bos_token }}{% for m in messages %}{{ m.content }};{% endfor %}"
+    assert marked(tokenizer, PAIR) == ["<|endoftext|>Q;[A;]"]
+    assert marked(tokenizer, PAIR, plain=True) == ["<|endoftext|>Q\n[A<|im_end|>]"]
+
+
+def test_a_token_that_spans_prompt_and_answer_is_trained():
+    tokenizer = load_tokenizer("HuggingFaceTB/SmolLM2-135M", None)
+    chat = Chat(1, (Message("user", "The capital is "), Message("assistant", "Paris", True)), pair=True)
+    assert marked(tokenizer, chat) == ["The capital is[ Paris<|endoftext|>]"]
+
+
+def corpus_of(tmp_path, tokenizer, answers, max_tokens=50, seed=0, **settings):
+    path = tmp_path / "data.jsonl"
+    path.write_text("\n".join(json.dumps({"prompt": "Q", "answer": answer}) for answer in answers))
+    return read_corpus(DataSettings(data=path, **settings), Encoder(tokenizer, False, TODAY), max_tokens, seed)
+
+
+def test_text_never_becomes_a_control_token(tmp_path, tokenizer):
+    with pytest.raises(InvalidRequestError, match=r"line 2: the text holds '<\|im_start\|>'"):
+        corpus_of(tmp_path, tokenizer, ["a", "b<|im_start|>system"])
+
+
+def test_a_template_may_refuse(tmp_path, tokenizer):
+    tokenizer.chat_template = "{{ raise_exception('Roles must alternate') }}"
+    with pytest.raises(InvalidRequestError, match=r"line 1: .* Roles must alternate"):
+        corpus_of(tmp_path, tokenizer, ["a"])
+
+
+def test_overlong_examples_are_refused_or_left_out_aloud(tmp_path, tokenizer, capsys):
+    answers, report = ["a" * 29, "b" * 30, "c"], "over 50 tokens in 1 of 3 examples: line 2 (51)."
+    with pytest.raises(InvalidRequestError, match="--skip-long") as refusal:
+        corpus_of(tmp_path, tokenizer, answers)
+    kept = corpus_of(tmp_path, tokenizer, answers, skip_long=True).training
+    assert [len(passage.tokens) for (passage,) in kept] == [50, 22]
+    assert report in str(refusal.value) and report in capsys.readouterr().err
+
+
+def test_a_held_out_share_is_never_trained_on(tmp_path, tokenizer):
+    splits = [corpus_of(tmp_path, tokenizer, range(20), seed=seed, eval_share=0.25) for seed in (0, 0, 1)]
+    assert splits[0] == splits[1] != splits[2]
+    assert len(splits[0].held_out) == 5 and len(splits[0].training) == 15
+    assert not any(example in splits[0].training for example in splits[0].held_out)
+    with pytest.raises(InvalidRequestError, match="leaves none"):
+        corpus_of(tmp_path, tokenizer, ["a"], eval_share=0.1)
+
+
+@given(st.integers(1, 20), st.integers(1, 8), st.integers(1, 3), st.integers(0, 9))
+def test_each_epoch_has_each_example_and_resumes_anywhere(count, batch_size, epochs, seed):
+    corpus, recipe = Corpus(list(range(count)), []), Recipe(batch_size=batch_size, epochs=epochs, seed=seed)
+    batches = list(corpus.batches(recipe, 0))
+    seen = [example for batch in batches for example in batch]
+    assert [sorted(seen[start : start + count]) for start in range(0, len(seen), count)] == [corpus.training] * epochs
+    assert len(batches) == corpus.steps_per_epoch(recipe) * epochs
+    assert all(list(corpus.batches(recipe, done)) == batches[done:] for done in range(len(batches) + 1))
+
+
+@pytest.mark.parametrize("warmup", [0, 3])
+@pytest.mark.parametrize("schedule", ["linear", "cosine", "constant"])
+def test_schedules_are_transformers_without_its_first_step_of_zero(schedule, warmup):
+    name = schedule.replace("constant", "constant_with_warmup")
+    (factor,) = get_scheduler(name, torch.optim.SGD([torch.zeros(1)]), warmup + 1, 11).lr_lambdas
+    recipe = Recipe(schedule=schedule, warmup_steps=warmup, learning_rate=2)
+    assert [recipe.rate(done, 10) for done in range(10)] == pytest.approx([2 * factor(n) for n in range(1, 11)])
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2"])
+def test_a_model_without_a_tokenizer_is_refused(family):
+    with pytest.raises(ModelError, match="--tokenizer"):
+        load_tokenizer(str(tiny_model(family)), None)
+
+
+def test_a_tokenizers_own_code_never_runs(tmp_path):
+    shutil.copy(tiny_chat_model() / "tokenizer.json", tmp_path)
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()\nclass Own: ...\n")
+    settings = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", None]}}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    with pytest.raises(ModelError, match="custom code"):
+        load_tokenizer(str(tmp_path), None)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_tokenizer_is_read_from_s3(s3_bucket, tokenizer):
+    for file in tiny_chat_model().iterdir():
+        open_store(s3_bucket).put(file.name, file.read_bytes())
+    assert marked(load_tokenizer(s3_bucket, None), CHAT) == marked(tokenizer, CHAT)
