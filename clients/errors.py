@@ -119,7 +119,7 @@ class VerificationError(PissaError):
 
 
 class JobCancelledError(PissaError):
-    """The job was cancelled before it finished."""
+    """The job or request was cancelled before it finished."""
 
     code = "cancelled"
     status = 409

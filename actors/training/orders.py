@@ -7,9 +7,10 @@ from pissa_serve.actors.models.vocabulary import check_ids
 from pissa_serve.actors.sampling.orders import SamplerSettings
 from pissa_serve.clients.errors import InvalidRequestError
 from pissa_serve.clients.schemas.base import DType
+from pissa_serve.clients.schemas.columns import Columns
 from pissa_serve.clients.schemas.layout import Layout
 from pissa_serve.clients.schemas.pools import Budgets, Kernels, Tier
-from pissa_serve.clients.schemas.training import Datum, Loss
+from pissa_serve.clients.schemas.training import AdamSettings, Datum, Loss
 
 
 @dataclass(frozen=True)
@@ -43,10 +44,13 @@ class Work:
 
     adapter: str | None
     """None: the bare base."""
-    data: Sequence[Datum]
+    columns: Columns
     loss: Loss
     first: bool = True
     last: bool = True
+    return_logprobs: bool = True
+    step: AdamSettings | None = None
+    """Taken after the last piece. If it is refused, the request has changed nothing, and an earlier gradient stays."""
 
 
 @dataclass(frozen=True)

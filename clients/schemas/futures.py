@@ -7,7 +7,9 @@ from pydantic import Field
 from pissa_serve.clients.schemas.base import Answer, Item
 from pissa_serve.clients.schemas.problems import Problem
 
-Kind = Literal["create", "forward", "forward_backward", "optim_step", "save", "load", "delete", "sample", "skip"]
+Kind = Literal[
+    "create", "forward", "forward_backward", "optim_step", "train_step", "save", "load", "delete", "sample", "skip"
+]
 FutureStatus = Literal["queued", "succeeded", "failed"]
 MAX_WAIT_SECONDS = 30
 MAX_SEQ = 2**53

@@ -1,5 +1,6 @@
 """A trainer pool: one frozen base on a group of ranks."""
 
+from datetime import datetime
 from typing import Annotated, Literal
 
 from pydantic import Field, SerializerFunctionWrapHandler, field_serializer
@@ -80,12 +81,21 @@ class PoolState(Answer):
     recoveries: int = Field(0, description="How often the present coordinator has rebuilt the ranks.")
 
 
+class Pause(Answer):
+    """A tenant whose requests kept restarting the pool. They stay queued meanwhile."""
+
+    tenant: str
+    reason: str
+    until: datetime
+
+
 class PoolInfo(PoolState, BaseFacts):
     id: str
     name: str = Field(description="What tenants pass as `model`.")
     settings: PoolRequest = Field(
         description="With nothing left open. A budget that the ranks have yet to choose shows as on a CPU."
     )
+    paused: tuple[Pause, ...] = Field((), description="A tenant sees only its own pause.")
 
     @field_serializer("settings", mode="wrap")
     def _readable_by_older_clients(self, settings: PoolRequest, serialize: SerializerFunctionWrapHandler):  # type: ignore[no-untyped-def]

@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from pissa_serve.clients.schemas.base import Answer, Schema
 
 MAX_SEQUENCE_TOKENS = 2**20
+MAX_SEQUENCES = 2**16
 
 
 def _as_list(value: Any) -> Any:
@@ -77,8 +78,9 @@ class Loss(Schema):
 class PassRequest(Schema):
     """A `forward_backward`."""
 
-    data: Listed[Datum] = Field(min_length=1, max_length=2**16)
+    data: Listed[Datum] = Field(min_length=1, max_length=MAX_SEQUENCES)
     loss: Annotated[Loss, BeforeValidator(_named, json_schema_input_type=Loss | LossName)] = Loss()
+    return_logprobs: bool = Field(True, description="False: the result's logprobs are left empty.")
 
 
 class ForwardRequest(PassRequest):
@@ -96,6 +98,18 @@ class AdamSettings(Schema):
     grad_clip_norm: float = Field(0.0, ge=0, description="Scales the gradient down to this norm. 0: no clipping.")
 
 
+class StepRequest(AdamSettings):
+    """An `optim_step`."""
+
+    strict: bool = Field(
+        False, description="If a pass sent since the last step has failed, drop the pending gradient and fail."
+    )
+
+
+class TrainStepRequest(PassRequest, StepRequest):
+    """A pass and its step, all or nothing."""
+
+
 class PassResult(Answer):
     loss: float = Field(description="The sum over all tokens.")
     logprobs: list[list[float]] = Field(description="For each datum, each target's log-probability.")
@@ -104,3 +118,8 @@ class PassResult(Answer):
 class StepResult(Answer):
     grad_norm: float = Field(description="Before clipping.")
     step: int = Field(description="The adapter's steps so far. With no gradient pending, none is taken.")
+    passes: int | None = Field(None, description="How many passes the gradient held. Null from an older server.")
+
+
+class TrainStepResult(PassResult, StepResult):
+    pass

@@ -1,4 +1,4 @@
-"""The entrypoint of a Ray Job: `python -m pissa_serve.service.commands.driver ATTEMPT_ID`. What it prints is the log."""
+"""A Ray Job runs `python -m pissa_serve.service.commands.driver ATTEMPT_ID`. What it prints is the log."""
 
 import signal
 import sys

@@ -1,14 +1,46 @@
-"""What the log holds of each kind of request. It is stored, so a field can be added but never changed."""
+"""What the log holds of each kind of request. It states every value, so no default has a say in a replay.
+
+It is stored: a change here, or in a schema used here, needs a migration.
+"""
+
+from typing import Any, Self
+
+import msgpack
+from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
 
 from pissa_serve.clients.schemas.base import Schema
 from pissa_serve.clients.schemas.checkpoints import SaveRequest
+from pissa_serve.clients.schemas.columns import Columns
 from pissa_serve.clients.schemas.futures import Kind
 from pissa_serve.clients.schemas.sampling import SampleRequest
-from pissa_serve.clients.schemas.training import AdamSettings, AdapterDType, ForwardRequest, PassRequest
+from pissa_serve.clients.schemas.training import AdapterDType, Loss, StepRequest
 
 
 class Nothing(Schema):
     pass
+
+
+class Pass(Schema):
+    """A `forward`, a `forward_backward` or a `train_step`."""
+
+    columns: Columns
+    loss: Loss
+    return_logprobs: bool
+    reference: bool
+    step: StepRequest | None
+
+    @classmethod
+    def of(
+        cls,
+        columns: Columns,
+        loss: Loss,
+        return_logprobs: bool = True,
+        reference: bool = False,
+        step: StepRequest | None = None,
+    ) -> Self:
+        stated = Loss(name=loss.name, **loss.settings)
+        return cls(columns=columns, loss=stated, return_logprobs=return_logprobs, reference=reference, step=step)
 
 
 class Source(Schema):
@@ -37,11 +69,27 @@ class Sampling(Schema):
 PAYLOADS: dict[Kind, type[Schema]] = {
     "create": Source,
     "load": Source,
-    "forward": ForwardRequest,
-    "forward_backward": PassRequest,
-    "optim_step": AdamSettings,
+    "forward": Pass,
+    "forward_backward": Pass,
+    "train_step": Pass,
+    "optim_step": StepRequest,
     "save": SaveRequest,
     "sample": Sampling,
     "delete": Nothing,
     "skip": Nothing,
 }
+
+
+def pack_payload(payload: Schema) -> bytes:
+    packed: bytes = msgpack.packb(payload.model_dump())
+    return packed
+
+
+def unpack_payload(kind: Kind, packed: bytes) -> Any:
+    return PAYLOADS[kind].model_validate(msgpack.unpackb(packed))
+
+
+def pack_result(result: BaseModel) -> bytes:
+    """Times become text, as in JSON, and columns stay bytes."""
+    packed: bytes = msgpack.packb(result.model_dump(), default=to_jsonable_python)
+    return packed

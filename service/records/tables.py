@@ -2,7 +2,7 @@
 
 import secrets
 from datetime import UTC, datetime
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
 from sqlalchemy import (
     JSON,
@@ -173,6 +173,10 @@ class AdapterRow(Shaped):
     snapshot_seq: Mapped[int] = mapped_column(BigInteger, default=0)
     """-1 once a deleted adapter's files have been removed."""
     used: Mapped[datetime] = mapped_column(default=now)
+    pending_passes: Mapped[int] = mapped_column(BigInteger, default=0)
+    """How many passes its pending gradient holds."""
+    missing_pass: Mapped[bool] = mapped_column(default=False)
+    """Whether one that was sent since its last step has failed."""
 
 
 class CheckpointRow(Shaped):
@@ -191,6 +195,10 @@ class CheckpointRow(Shaped):
     @classmethod
     def kept(cls) -> ColumnElement[bool]:
         return or_(cls.expires.is_(None), cls.expires > now())
+
+
+RequestStatus = FutureStatus | Literal["cancelled"]
+"""A cancelled request has its error, and clients see it as failed. It becomes so once its pool has passed its turn."""
 
 
 class RequestRow(Owned):
@@ -212,8 +220,11 @@ class RequestRow(Owned):
     """Of the request as it came, to recognize a repeat."""
     kind: Mapped[Kind] = mapped_column(String(16))
     tokens: Mapped[int] = mapped_column(BigInteger, default=0)
-    status: Mapped[FutureStatus] = mapped_column(String(16), default="queued")
+    status: Mapped[RequestStatus] = mapped_column(String(16), default="queued")
     crashes: Mapped[int] = mapped_column(default=0)
+    """How often the ranks were lost while it ran alone."""
+    shared_crashes: Mapped[int] = mapped_column(default=0)
+    """How often they were lost while it ran with others."""
     replay: Mapped[bool] = mapped_column(default=False)
     """Whether it changed the adapter, and no snapshot holds that change yet."""
     finished: Mapped[datetime | None] = mapped_column(index=True)
@@ -221,8 +232,34 @@ class RequestRow(Owned):
     """For the protocol that accepted it."""
     error: Mapped[dict[str, Any] | None]
     result: Mapped[bytes | None]
+    """MessagePack, like the payload."""
     payload: Mapped[bytes | None] = mapped_column(deferred=True)
     """Kept while it is queued or may be replayed."""
+
+
+class PartRow(Base):
+    """Some sequences of a batch that is too large for one body, until the request that names them is accepted."""
+
+    __tablename__ = "parts"
+
+    tenant: Mapped[str] = mapped_column(String(64), primary_key=True)
+    batch: Mapped[str] = mapped_column(String(64), primary_key=True)
+    """The name that the client chose for the whole."""
+    number: Mapped[int] = mapped_column(primary_key=True)
+    created: Mapped[datetime] = mapped_column(default=now, index=True)
+    tokens: Mapped[int] = mapped_column(BigInteger)
+    columns: Mapped[bytes] = mapped_column(deferred=True)
+
+
+class PauseRow(Base):
+    """Until its time is up, a pool runs nothing for the tenant."""
+
+    __tablename__ = "pauses"
+
+    pool: Mapped[str] = mapped_column(String(64), primary_key=True)
+    tenant: Mapped[str] = mapped_column(String(64), primary_key=True)
+    reason: Mapped[str]
+    until: Mapped[datetime]
 
 
 class PointRow(Base):

@@ -1,0 +1,114 @@
+"""A batch as flat buffers: the form in which it is sent, logged and given to the ranks."""
+
+from array import array
+from collections.abc import Iterable
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from pissa_serve.clients.errors import InvalidRequestError
+from pissa_serve.clients.schemas.base import Answer, Schema
+from pissa_serve.clients.schemas.training import MAX_SEQUENCE_TOKENS, MAX_SEQUENCES, Datum, PassResult
+
+ITEM_BYTES = 4
+"""Every buffer holds little-endian int32 or float32."""
+ID_COLUMNS = ("tokens", "targets")
+FLOAT_COLUMNS = ("weights", "logprobs", "advantages")
+
+
+class Columns(Schema):
+    """Sequences laid end to end. Each column has one value for each token, with the meaning that it has in a Datum."""
+
+    offsets: bytes = Field(
+        min_length=2 * ITEM_BYTES,
+        max_length=(MAX_SEQUENCES + 1) * ITEM_BYTES,
+        description="int32: where each sequence starts, and last the number of tokens.",
+        repr=False,
+    )
+    tokens: bytes = Field(description="int32.", repr=False)
+    targets: bytes = Field(description="int32.", repr=False)
+    weights: bytes | None = Field(None, description="float32. Default: ones.", repr=False)
+    logprobs: bytes | None = Field(None, description="float32.", repr=False)
+    advantages: bytes | None = Field(None, description="float32.", repr=False)
+
+    @classmethod
+    def of(cls, data: Iterable[Datum]) -> Self:
+        data = list(data)
+        if not data:
+            raise InvalidRequestError("The batch is empty.")
+        offsets = array("i", accumulate((len(datum.tokens) for datum in data), initial=0))
+        columns = {name: _column(data, name) for name in (*ID_COLUMNS, *FLOAT_COLUMNS)}
+        return cls(offsets=offsets.tobytes(), **columns)  # type: ignore[arg-type]
+
+    @cached_property
+    def starts(self) -> list[int]:
+        """The offsets as numbers."""
+        return array("i", self.offsets).tolist()
+
+    @cached_property
+    def lengths(self) -> list[int]:
+        return [stop - start for start, stop in pairwise(self.starts)]
+
+    @property
+    def size(self) -> int:
+        """In tokens."""
+        return len(self.tokens) // ITEM_BYTES
+
+    def sequences(self, start: int, stop: int) -> Self:
+        """These consecutive ones, as a batch of their own."""
+        if (start, stop) == (0, len(self.lengths)):
+            return self
+        first, last = self.starts[start], self.starts[stop]
+        offsets = array("i", [offset - first for offset in self.starts[start : stop + 1]])
+        span = slice(first * ITEM_BYTES, last * ITEM_BYTES)
+        columns = {name: getattr(self, name) and getattr(self, name)[span] for name in (*ID_COLUMNS, *FLOAT_COLUMNS)}
+        return self.model_construct(offsets=offsets.tobytes(), **columns)
+
+    @model_validator(mode="after")
+    def _check_sizes(self) -> Self:
+        if len(self.offsets) % ITEM_BYTES:
+            raise ValueError("offsets ends in the middle of a number")
+        if self.starts[0] != 0 or min(self.lengths) < 1:
+            raise ValueError("offsets must begin at 0 and rise")
+        if max(self.lengths) > MAX_SEQUENCE_TOKENS:
+            raise ValueError(f"a sequence has more than {MAX_SEQUENCE_TOKENS:,} tokens")
+        for name in (*ID_COLUMNS, *FLOAT_COLUMNS):
+            column = getattr(self, name)
+            if column is not None and len(column) != self.starts[-1] * ITEM_BYTES:
+                raise ValueError(f"there are {self.starts[-1]:,} tokens, but {name} has {len(column):,} bytes")
+        return self
+
+
+class Scores(Answer):
+    """A pass's result, with its log-probabilities as a column."""
+
+    loss: float
+    offsets: bytes = Field(description="Those of the batch. Empty where the log-probabilities were left out.")
+    logprobs: bytes = Field(description="float32.")
+
+    def as_lists(self) -> PassResult:
+        values, offsets = array("f", self.logprobs), array("i", self.offsets)
+        rows = [values[start:stop].tolist() for start, stop in pairwise(offsets)]
+        return PassResult.model_construct(loss=self.loss, logprobs=rows)
+
+
+class StepScores(Scores):
+    """The result of a `train_step`."""
+
+    grad_norm: float
+    step: int
+    passes: int
+
+
+def _column(data: list[Datum], name: str) -> bytes | None:
+    rows = [getattr(datum, name) for datum in data]
+    if all(row is None for row in rows):
+        return None
+    column = array("i" if name in ID_COLUMNS else "f")
+    for index, (datum, row) in enumerate(zip(data, rows, strict=True)):
+        if row is None and name != "weights":
+            raise InvalidRequestError(f"Datum {index} has no {name}, though others have.")
+        column.fromlist(row or [1.0] * len(datum.tokens))
+    return column.tobytes()
