@@ -4,18 +4,28 @@ from array import array
 from collections.abc import Iterable
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import Self
+from typing import Annotated, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, StringConstraints, model_validator
 
 from pissa_serve.clients.errors import InvalidRequestError
 from pissa_serve.clients.schemas.base import Answer, Schema
-from pissa_serve.clients.schemas.training import MAX_SEQUENCE_TOKENS, MAX_SEQUENCES, Datum, PassResult
+from pissa_serve.clients.schemas.training import (
+    MAX_SEQUENCE_TOKENS,
+    MAX_SEQUENCES,
+    Datum,
+    Loss,
+    LossOrName,
+    PassResult,
+    StepRequest,
+)
 
 ITEM_BYTES = 4
 """Every buffer holds little-endian int32 or float32."""
 ID_COLUMNS = ("tokens", "targets")
 FLOAT_COLUMNS = ("weights", "logprobs", "advantages")
+MAX_PARTS = 4096
+BatchName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
 
 
 class Columns(Schema):
@@ -79,6 +89,36 @@ class Columns(Schema):
             if column is not None and len(column) != self.starts[-1] * ITEM_BYTES:
                 raise ValueError(f"there are {self.starts[-1]:,} tokens, but {name} has {len(column):,} bytes")
         return self
+
+
+class Parts(Schema):
+    """A batch that was uploaded in parts, which are numbered from 0."""
+
+    batch: BatchName = Field(description="The name that the client chose for the whole.")
+    count: int = Field(ge=1, le=MAX_PARTS)
+
+
+class BatchRequest(Schema):
+    """A `forward_backward` in binary."""
+
+    columns: Columns | None = None
+    parts: Parts | None = None
+    loss: LossOrName = Loss()
+    return_logprobs: bool = Field(True, description="False: the result's logprobs are left empty.")
+
+    @model_validator(mode="after")
+    def _check_batch(self) -> Self:
+        if (self.columns is None) == (self.parts is None):
+            raise ValueError("give either columns or parts")
+        return self
+
+
+class ForwardBatch(BatchRequest):
+    reference: bool = Field(False, description="Turn the adapter off, which leaves the original model.")
+
+
+class TrainStepBatch(BatchRequest, StepRequest):
+    """A pass and its step, all or nothing."""
 
 
 class Scores(Answer):

@@ -1,10 +1,10 @@
 """A request that a pool has accepted, and in time its outcome."""
 
-from typing import Generic, Literal
+from typing import Any, Generic, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
-from pissa_serve.clients.schemas.base import Answer, Item
+from pissa_serve.clients.schemas.base import Answer, Item, Schema
 from pissa_serve.clients.schemas.problems import Problem
 
 Kind = Literal[
@@ -12,6 +12,7 @@ Kind = Literal[
 ]
 FutureStatus = Literal["queued", "succeeded", "failed"]
 MAX_WAIT_SECONDS = 30
+MAX_WAITED_FUTURES = 1000
 MAX_SEQ = 2**53
 
 
@@ -28,3 +29,16 @@ class Receipt(Answer):
 
 class FutureInfo(Receipt, Generic[Item]):
     result: Item | None
+
+
+class WaitRequest(Schema):
+    ids: list[str] = Field(min_length=1, max_length=MAX_WAITED_FUTURES, fail_fast=True)
+    wait: float = Field(0, ge=0, le=MAX_WAIT_SECONDS, description="Seconds to wait for the first of them to end.")
+
+    @field_validator("ids", mode="before")
+    @classmethod
+    def _check_count(cls, ids: Any) -> Any:
+        """Before the items, of which a large body has millions."""
+        if isinstance(ids, list) and len(ids) > MAX_WAITED_FUTURES:
+            raise ValueError(f"one call waits for at most {MAX_WAITED_FUTURES:,} futures")
+        return ids

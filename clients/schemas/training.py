@@ -75,11 +75,14 @@ class Loss(Schema):
         return self
 
 
+LossOrName = Annotated[Loss, BeforeValidator(_named, json_schema_input_type=Loss | LossName)]
+
+
 class PassRequest(Schema):
     """A `forward_backward`."""
 
     data: Listed[Datum] = Field(min_length=1, max_length=MAX_SEQUENCES)
-    loss: Annotated[Loss, BeforeValidator(_named, json_schema_input_type=Loss | LossName)] = Loss()
+    loss: LossOrName = Loss()
     return_logprobs: bool = Field(True, description="False: the result's logprobs are left empty.")
 
 
