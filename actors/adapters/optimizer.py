@@ -4,43 +4,69 @@ import math
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.optim.adamw import adamw
 
-from pissa_serve.actors.adapters.flat_layout import ALIGNMENT
+from pissa_serve.actors.adapters.flat_layout import ALIGNMENT, FlatLayout
 from pissa_serve.actors.adapters.state import AdapterState
 from pissa_serve.actors.models.megatron.process_groups import Groups
 from pissa_serve.clients.errors import InvalidRequestError
 from pissa_serve.clients.schemas.training import AdamSettings, StepResult
 
+MAX_NORM = math.sqrt(torch.finfo(torch.float32).max)
+"""Above this, the squares that Adam keeps would overflow."""
+
 
 def commit_gradient(adapter: AdapterState, groups: Groups) -> None:
-    """Add a finished request's gradient to the pending one.
-
-    Reducing now, not at the step, keeps the state between requests independent of the layout, so that a checkpoint
-    with a pending gradient resumes bit for bit.
-    """
-    partial = adapter.tensors.pop("partial")
-    for region in adapter.layout.regions:
-        tensor, data = (groups.etp, groups.expert_dp) if region.experts else (groups.tp, groups.dp)
-        for group in (tensor, data) if region.replicated else (data,):
-            if group.size() > 1:
-                dist.all_reduce(partial[region.elements], group=group)
-    if "grad" in adapter.tensors:
-        adapter.tensors["grad"] += partial
-    else:
-        adapter.tensors["grad"] = partial
+    """Add a finished request's gradient to the pending one."""
+    adapter.tensors["grad"] = _total_gradient(adapter, groups)
 
 
 def adam_step(adapter: AdapterState, settings: AdamSettings, groups: Groups) -> StepResult:
     """Like torch's AdamW followed by `zero_grad()`: with no gradient pending, nothing changes."""
-    state = adapter.tensors
-    if "grad" not in state:
-        return StepResult(grad_norm=0.0, step=int(state["step"]))
-    norm = _gradient_norm(adapter, groups)
-    gradient = state.pop("grad")
-    # Above this, the squares that Adam keeps would overflow.
-    if not norm < math.sqrt(torch.finfo(torch.float32).max):
+    if "grad" not in adapter.tensors:
+        return drop_gradient(adapter)
+    gradient = adapter.tensors.pop("grad")
+    norm = _norm(gradient, adapter.layout, groups)
+    if not norm < MAX_NORM:
         raise InvalidRequestError("The gradient's norm is not finite. The gradient was dropped, and no step was taken.")
+    return _apply(adapter, gradient, norm, settings)
+
+
+def commit_and_step(adapter: AdapterState, settings: AdamSettings, groups: Groups) -> StepResult:
+    """`commit_gradient` and `adam_step`, except that a refusal leaves the earlier pending gradient as it was."""
+    gradient = _total_gradient(adapter, groups)
+    norm = _norm(gradient, adapter.layout, groups)
+    if not norm < MAX_NORM:
+        raise InvalidRequestError("The gradient's norm is not finite. The request has changed nothing.")
+    adapter.tensors.pop("grad", None)
+    return _apply(adapter, gradient, norm, settings)
+
+
+def drop_gradient(adapter: AdapterState) -> StepResult:
+    adapter.tensors.pop("grad", None)
+    return StepResult(grad_norm=0.0, step=int(adapter.tensors["step"]))
+
+
+def _total_gradient(adapter: AdapterState, groups: Groups) -> Tensor:
+    """Take the finished request's gradient, sum it over the ranks, and add the pending one, which stays as it is.
+
+    Reducing now, not at the step, keeps the state between requests independent of the layout, so that a checkpoint
+    with a pending gradient resumes bit for bit.
+    """
+    gradient = adapter.tensors.pop("partial")
+    for region in adapter.layout.regions:
+        tensor, data = (groups.etp, groups.expert_dp) if region.experts else (groups.tp, groups.dp)
+        for group in (tensor, data) if region.replicated else (data,):
+            if group.size() > 1:
+                dist.all_reduce(gradient[region.elements], group=group)
+    if "grad" in adapter.tensors:
+        gradient += adapter.tensors["grad"]
+    return gradient
+
+
+def _apply(adapter: AdapterState, gradient: Tensor, norm: float, settings: AdamSettings) -> StepResult:
+    state = adapter.tensors
     if settings.grad_clip_norm and (factor := settings.grad_clip_norm / (norm + 1e-6)) < 1:
         gradient.mul_(factor)
     adapter.weights_changed()
@@ -63,16 +89,17 @@ def adam_step(adapter: AdapterState, settings: AdamSettings, groups: Groups) -> 
     return StepResult(grad_norm=norm, step=int(state["step"]))
 
 
-def _gradient_norm(adapter: AdapterState, groups: Groups) -> float:
+def _norm(gradient: Tensor, layout: FlatLayout, groups: Groups) -> float:
     """Each element counts on one of the ranks that hold it."""
     place = groups.place
     squares = torch.zeros((), dtype=torch.float64, device=groups.device)
-    for region in adapter.layout.regions:
+    for region in layout.regions:
         tensor, data = (place.etp, place.expert_dp) if region.experts else (place.tp, place.dp)
         if data == 0 and (tensor == 0 or not region.replicated):
             # A single fp32 sum over millions of elements would lose digits.
-            norms = adapter.tensors["grad"][region.elements].view(-1, ALIGNMENT).norm(dim=1)
+            norms = gradient[region.elements].view(-1, ALIGNMENT).norm(dim=1)
             squares += norms.double().square().sum()
     squares = squares.cpu()
-    dist.all_reduce(squares)
+    if place.layout.ranks > 1:
+        dist.all_reduce(squares)
     return math.sqrt(squares.item())

@@ -1,8 +1,7 @@
 """Write an adapter as a layout-independent checkpoint, while training goes on."""
 
 from collections import defaultdict
-from concurrent.futures import Executor, Future
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import get_args
 
 import torch
@@ -10,43 +9,70 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pissa_serve.actors.adapters.flat_layout import FlatLayout, Slot, is_replicated
+from pissa_serve.actors.adapters.jobs import Jobs
 from pissa_serve.actors.adapters.state import AdapterState
-from pissa_serve.actors.distributed.agreement import from_all_ranks, largest, together
+from pissa_serve.actors.distributed.agreement import from_all_ranks, together
 from pissa_serve.actors.formats.checkpoint import Factors, write_shard
 from pissa_serve.actors.formats.checkpoint_index import CheckpointIndex, Kind, Shard, write_index
 from pissa_serve.actors.formats.projection import Projection
 from pissa_serve.actors.kernels.factors import A, B
 from pissa_serve.actors.models.megatron.process_groups import Groups
-from pissa_serve.actors.storage.store import ObjectStore
+from pissa_serve.actors.storage.store import ObjectStore, open_store
+from pissa_serve.clients.errors import ConflictError, PissaError
 from pissa_serve.clients.schemas.manifest import SourceRecord
 
 SHARD_BYTES = 2**30
 
 
-@dataclass(frozen=True)
-class Save:
-    """A checkpoint whose shards are being written."""
+class Saver:
+    """First every rank writes its shards. Then the first writes the index, without which there is no checkpoint."""
 
-    store: ObjectStore
-    index: CheckpointIndex
-    shards: Future[dict[str, Shard]]
+    def __init__(self, groups: Groups, base: SourceRecord, jobs: Jobs) -> None:
+        self._groups, self._base, self._jobs = groups, base, jobs
+        self._writing: set[str] = set()
+        self.ended: dict[str, CheckpointIndex | PissaError] = {}
+        """By location, until the caller takes it out."""
 
-    def finish(self, wait: bool) -> CheckpointIndex | None:
-        """Collective: write the index once every rank's shards are stored. None if one is still writing."""
-        if not wait and largest(not self.shards.done()):
-            return None
-        shards = {name: shard for part in from_all_ranks(together(self.shards.result)) for name, shard in part.items()}
-        index = CheckpointIndex(**(dict(self.index) | {"shards": shards}))
-        together(lambda: dist.get_rank() or write_index(self.store, index))
-        return index
+    def begin(self, adapter: AdapterState, location: str, optimizer: bool) -> None:
+        """Collective. When it returns, the state has been copied and the adapter may change.
+
+        With `optimizer`, Adam's state and a pending gradient are included.
+        """
+        if location in self._writing:
+            raise ConflictError(f"A checkpoint is already being written to {location}.")
+        store, spec, step = together(lambda: open_store(location)), adapter.spec, int(adapter.tensors["step"])
+        wanted = get_args(Kind) if optimizer else ("weight", "start")
+        kinds = tuple(kind for kind in wanted if kind in adapter.tensors)
+
+        def end(outcome: CheckpointIndex | PissaError) -> None:
+            self._writing.remove(location)
+            self.ended[location] = outcome
+
+        def publish(own: dict[str, Shard] | PissaError) -> None:
+            if isinstance(own, PissaError):
+                end(own)
+                return
+            shards = {name: shard for part in from_all_ranks(own) for name, shard in part.items()}
+            index = CheckpointIndex(
+                base=self._base, settings=spec.settings, init=spec.init, step=step, kinds=kinds, shards=shards
+            )
+
+            def write() -> CheckpointIndex:
+                if self._groups.place.rank == 0:
+                    write_index(store, index)
+                return index
+
+            self._jobs.begin(write, end)
+
+        self._jobs.begin(_shard_writer(adapter, kinds, self._groups, store), publish)
+        self._writing.add(location)
 
 
-def begin_save(
-    adapter: AdapterState, groups: Groups, base: SourceRecord, store: ObjectStore, optimizer: bool, writer: Executor
-) -> Save:
-    """Collective. When it returns, the state has been copied and the adapter may change."""
+def _shard_writer(
+    adapter: AdapterState, kinds: Sequence[Kind], groups: Groups, store: ObjectStore
+) -> Callable[[], dict[str, Shard]]:
+    """Collective: copy the state. The function that it gives writes this rank's part of the copy."""
     spec = adapter.spec
-    kinds = [kind for kind in get_args(Kind) if kind in adapter.tensors and (optimizer or kind in ("weight", "start"))]
     copies = {kind: _HostCopy(adapter.layout, adapter.tensors[kind], groups) for kind in kinds}
     layout, prefix = adapter.layout, f"rank-{groups.place.rank:04}"
 
@@ -64,9 +90,7 @@ def begin_save(
 
         return {name: write_shard(store, name, held, spec.settings, kinds, factors) for name, held in files.items()}
 
-    step = int(adapter.tensors["step"])
-    index = CheckpointIndex(base=base, settings=spec.settings, init=spec.init, step=step, kinds=tuple(kinds), shards={})
-    return Save(store, index, writer.submit(write))
+    return write
 
 
 class _HostCopy:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from pissa_serve.actors.adapters import tiers
 from pissa_serve.actors.adapters.flat_layout import FlatLayout
+from pissa_serve.actors.adapters.jobs import Jobs
 from pissa_serve.actors.adapters.spec import AdapterSpec
 from pissa_serve.actors.adapters.state import AdapterState, buffer_bytes, operand_bytes
 from pissa_serve.actors.adapters.tiers import Spilled
@@ -41,7 +42,12 @@ class AdapterStore:
     A move builds the new copy on all ranks before any rank lets go of the old one, so a failed move changes nothing.
     """
 
-    def __init__(self, device: torch.device, device_bytes: int, host_bytes: int, storage: ObjectStore) -> None:
+    def __init__(
+        self, device: torch.device, device_bytes: int, host_bytes: int, storage: ObjectStore, jobs: Jobs
+    ) -> None:
+        self.can_swap = True
+        self.fetched: dict[str, PissaError | None] = {}
+        self.moved: dict[str, Tier] = {}
         self._device, self._storage = device, storage
         self._budgets: dict[Tier, int] = {"device": device_bytes, "host": host_bytes}
         self._entries: dict[str, _Entry] = {}
@@ -84,6 +90,7 @@ class AdapterStore:
     def remove(self, name: str) -> None:
         self._leave(name, self._tier(name))
         del self._entries[name]
+        self.moved.pop(name, None)
 
     def count_cache(self, own_bytes: int, drop: Callable[[], None]) -> None:
         """Count a cache in host memory that has just been used. When its turn comes to leave, it is dropped."""
@@ -140,6 +147,23 @@ class AdapterStore:
                 group[index] = error
         if group:
             yield group
+
+    def can_take(self, size: int) -> bool:
+        return True
+
+    def readable(self, name: str) -> AdapterState:
+        return self.resident(name)
+
+    def begin_fetch(self, name: str) -> None:
+        try:
+            self.resident(name)
+            self.fetched[name] = None
+        except PissaError as error:
+            self.fetched[name] = error
+
+    @contextlib.contextmanager
+    def prefetching(self, names: Sequence[str], keep: Collection[str | None]) -> Iterator[None]:
+        yield
 
     def evict(self, name: str) -> None:
         """Move an adapter to object storage, freeing its memory."""
@@ -198,6 +222,8 @@ class AdapterStore:
     def _enter(self, name: str, tier: Tier, size: int) -> None:
         self._tiers[tier][name] = size
         self.used[tier] += size
+        if name != _CACHE:
+            self.moved[name] = tier
 
     def _leave(self, name: str, tier: Tier) -> None:
         self.used[tier] -= self._tiers[tier].pop(name)

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import pickle
 import pkgutil
 import socket
 import time
@@ -88,6 +89,16 @@ class RankActor:
     def call(self, method: str, args: tuple[Any, ...]) -> Any:
         take_reports()  # those of an earlier call that nobody listened to
         return self._attempt(lambda: getattr(self._worker, method)(*args))
+
+    def handle(self, message: bytes) -> bytes | Failure | None:
+        """The first rank's reply. Both come pickled, because Ray passes bytes on without looking into them."""
+
+        def answer() -> bytes | None:
+            reply = self._worker.handle(pickle.loads(message))
+            return pickle.dumps(reply, pickle.HIGHEST_PROTOCOL) if self._rank == 0 else None
+
+        outcome: bytes | Failure | None = self._attempt(answer)
+        return outcome
 
     @ray.method(concurrency_group="reports")
     def reports(self) -> list[Any]:

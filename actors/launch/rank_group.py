@@ -1,18 +1,25 @@
 """A placement group with one actor per rank, joined in one process group. The caller needs no torch."""
 
+import pickle
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import ray
 from ray.exceptions import RayError
 
 from pissa_serve.actors.launch.rank_actor import Failure, RankActor
 from pissa_serve.actors.launch.reservation import Reservation
+from pissa_serve.actors.training.calls import RankCall, Reply
 from pissa_serve.clients.errors import JobCancelledError, PissaError, RankError
 from pissa_serve.clients.schemas.pools import RankInfo
 
+Result = TypeVar("Result")
+
+INLINE_BYTES = 2**15
+"""A longer message goes into Ray's object store once. Copying a shorter one for each rank costs less."""
+QUICK_SECONDS = 1.0
 POLL_SECONDS = 0.2
 FROZEN_SECONDS = 600
 GRACE_SECONDS = 2.0
@@ -75,6 +82,17 @@ class RankGroup:
         calls = [actor.call.remote(method, args) for actor in self._actors]
         return self._gather(calls, cancelled, _deadline(timeout), on_progress)
 
+    def send(self, call: RankCall[Result], *, timeout: float | None) -> Reply[Result]:
+        """Give the message to every rank's `worker.handle`, and return the first one's reply. Fails as `call` does."""
+        if self.closed:
+            raise RankError("The ranks have been stopped.")
+        deadline, message = _deadline(timeout), pickle.dumps(call, pickle.HIGHEST_PROTOCOL)
+        shared = ray.put(message) if self.ranks > 1 and len(message) > INLINE_BYTES else message
+        calls = [actor.handle.remote(shared) for actor in self._actors]
+        answers = self._gather_quickly(calls, deadline) or self._gather(calls, None, deadline)
+        reply: Reply[Result] = pickle.loads(answers[0])
+        return reply
+
     def vitals(self, timeout: float) -> tuple[RankInfo, ...]:
         return tuple(self._gather([actor.vitals.remote() for actor in self._actors], None, _deadline(timeout)))
 
@@ -100,6 +118,17 @@ class RankGroup:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _gather_quickly(self, calls: list[Any], deadline: float) -> list[Any] | None:
+        """One wait for the usual case, in which all ranks answer soon and well. Otherwise None."""
+        try:
+            answers: list[Any] = ray.get(calls, timeout=max(0.0, min(QUICK_SECONDS, deadline - time.monotonic())))
+        except RayError:
+            return None
+        except BaseException:
+            self.close()
+            raise
+        return None if any(isinstance(answer, Failure) for answer in answers) else answers
+
     def _gather(
         self,
         calls: list[Any],
@@ -112,7 +141,7 @@ class RankGroup:
         failures: list[Failure] = []
         heard = [time.monotonic()] * len(calls)
         try:
-            while pending and time.monotonic() < deadline:
+            while pending:
                 ready, _ = ray.wait(list(pending), num_returns=len(pending), timeout=POLL_SECONDS)
                 for call in ready:
                     rank = pending.pop(call)
@@ -124,6 +153,8 @@ class RankGroup:
                     self._relay(on_progress, heard)
                 if pending and cancelled and cancelled():
                     raise JobCancelledError("The job was cancelled.")
+                if time.monotonic() >= deadline:
+                    break
             if pending and not failures:
                 late = ", ".join(map(str, pending.values()))
                 raise RankError(f"No answer in time from rank{'s' * (len(pending) > 1)} {late}.")

@@ -4,7 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from pissa_serve.actors.kernels.attention import attend_packed
@@ -53,19 +55,39 @@ def pack(
     device: torch.device,
     adapt: Adapt | None,
 ) -> Batch:
-    """Lay (owner, tokens) pairs end to end, then pad to a multiple. Even no sequence at all gives some rows.
+    """`pack_column`, for (owner, tokens) pairs."""
+    column = np.concatenate([np.zeros(0, np.int64), *(np.asarray(tokens, np.int64) for _, tokens in sequences)])
+    sizes = [(owner, len(tokens)) for owner, tokens in sequences]
+    return pack_column(torch.from_numpy(column), sizes, owners=owners, multiple=multiple, device=device, adapt=adapt)
 
-    The pairs must be sorted by owner. Padding goes to the last one's, and its gradient is zero.
+
+def pack_column(
+    tokens: Tensor,
+    sizes: Sequence[tuple[int, int]],
+    *,
+    owners: int,
+    multiple: int,
+    device: torch.device,
+    adapt: Adapt | None,
+) -> Batch:
+    """Pad sequences that lie end to end in host memory to a multiple. Even no sequence at all gives some rows.
+
+    `sizes` has each one's (owner, tokens), sorted by owner. Padding goes to the last one's, and its gradient is zero.
     """
-    total = sum(len(tokens) for _, tokens in sequences)
+    total = len(tokens)
     if padding := -total % multiple if total else multiple:
-        sequences = [*sequences, (sequences[-1][0] if sequences else 0, [0] * padding)]
-    lengths = [len(tokens) for _, tokens in sequences]
-    ids = [token for _, tokens in sequences for token in tokens]
-    positions = [position for length in lengths for position in range(length)]
-    columns = torch.tensor([ids, positions]).to(device)
-    rows = rows_by_owner([owner for owner, _ in sequences], lengths, owners, device)
-    return Batch(columns[0], columns[1], PackedAttention(RowGroups.of_sizes(lengths, device)), rows, adapt)
+        sizes = [*sizes, (sizes[-1][0] if sizes else 0, padding)]
+    lengths = [length for _, length in sizes]
+    columns = np.zeros((2, total + padding), np.int64)
+    columns[0, :total], columns[1] = tokens.numpy(), positions_in(np.array(lengths, np.int64))
+    ids, positions = torch.from_numpy(columns).to(device)
+    rows = rows_by_owner([owner for owner, _ in sizes], lengths, owners, device)
+    return Batch(ids, positions, PackedAttention(RowGroups.of_sizes(lengths, device)), rows, adapt)
+
+
+def positions_in(lengths: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Each token's place within its sequence."""
+    return np.arange(lengths.sum(), dtype=np.int64) - (lengths.cumsum() - lengths).repeat(lengths)
 
 
 def rows_by_owner(owned_by: Sequence[int], lengths: Sequence[int], owners: int, device: torch.device) -> RowGroups:

@@ -1,7 +1,7 @@
 """The sampling requests under way on a pool, advanced a few tokens at a time between training passes."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from pissa_serve.actors.adapters.state import AdapterState
 from pissa_serve.actors.adapters.store import AdapterStore
@@ -16,7 +16,7 @@ from pissa_serve.actors.sampling.orders import SamplerSettings, SampleWork, samp
 from pissa_serve.actors.sampling.schedule import Blocks, Schedule
 from pissa_serve.actors.sampling.steps import Stepper
 from pissa_serve.actors.sampling.stopping import StopRules
-from pissa_serve.clients.errors import PissaError
+from pissa_serve.clients.errors import JobCancelledError, PissaError
 from pissa_serve.clients.schemas.sampling import SampleResult
 
 MIN_ROWS = 1024
@@ -35,7 +35,17 @@ class Sampler:
         self._schedule_of: dict[Generation, Schedule] = {}
         self._reset()
 
+    def cancel(self, ids: Collection[str]) -> None:
+        """Forget these requests and free their blocks. Unknown ones are ignored."""
+        cancelled = set(ids)
+        for generation in (each for each in self._generations if each.work.id in cancelled):
+            generation.error = JobCancelledError("The request was cancelled.")
+            if generation in self._schedule_of:
+                self._release(generation)
+        self._generations = [each for each in self._generations if each.work.id not in cancelled]
+
     def run(self, new: Sequence[SampleWork], steps: int) -> dict[str, SampleResult | PissaError]:
+        """Start the new requests, give all unfinished ones up to `steps` more tokens, and return those that ended."""
         ended: dict[str, SampleResult | PissaError] = {}
         for work in new:
             try:
@@ -44,7 +54,7 @@ class Sampler:
                 ended[work.id] = error
         self._admit()
         # One adapter's requests are neighbours, since a pass wants its rows sorted by owner.
-        admitted = sorted(self._schedule_of, key=lambda generation: generation.work.sampler or "")
+        admitted = sorted(self._schedule_of, key=lambda generation: generation.work.sampler or "") if steps else []
         for group in self._store.in_groups([each.work.sampler for each in admitted], self._settings.mixing):
             self._advance(self._loaded(admitted, group), steps)
         ended |= {each.work.id: each.outcome() for each in self._generations if not each.unfinished}

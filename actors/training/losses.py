@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pissa_serve.clients.schemas.training import Datum, Loss
+from pissa_serve.clients.schemas.training import Loss
 
 
 @dataclass(frozen=True)
@@ -17,14 +17,6 @@ class Objective:
     weights: Tensor
     sampled: Tensor
     advantages: Tensor
-
-    @classmethod
-    def of(cls, loss: Loss, data: Sequence[Datum], device: torch.device) -> "Objective":
-        def column(name: str, default: float) -> Tensor:
-            values = [value for d in data for value in getattr(d, name) or [default] * len(d.tokens)]
-            return torch.tensor(values, dtype=torch.float32).to(device)
-
-        return cls(loss, column("weights", 1.0), column("logprobs", 0.0), column("advantages", 0.0))
 
     def per_token(self, logprobs: Tensor, rows: slice = slice(None)) -> Tensor:
         weights = self.weights[rows]
@@ -47,3 +39,16 @@ class Objective:
         """The derivative of the loss by each of these log-probabilities."""
         leaf = logprobs.detach().requires_grad_()
         return torch.autograd.grad(self.per_token(leaf, rows).sum(), leaf)[0]
+
+
+def slopes_of(objectives: Sequence[Objective], rows: slice, logprobs: Tensor) -> Tensor:
+    """The objectives lie end to end, and `rows` may cut across several."""
+    slopes, start = [], 0
+    for objective in objectives:
+        first, stop = max(rows.start, start), min(rows.stop, start + len(objective.weights))
+        if first < stop:
+            slopes.append(
+                objective.slope(logprobs[first - rows.start : stop - rows.start], slice(first - start, stop - start))
+            )
+        start += len(objective.weights)
+    return torch.cat(slopes)

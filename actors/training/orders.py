@@ -1,13 +1,16 @@
 """What a pool's ranks are told to do, and the checks that need no rank. No torch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
 
 from pissa_serve.actors.models.vocabulary import check_ids
 from pissa_serve.actors.sampling.orders import SamplerSettings
 from pissa_serve.clients.errors import InvalidRequestError
 from pissa_serve.clients.schemas.base import DType
-from pissa_serve.clients.schemas.columns import Columns
+from pissa_serve.clients.schemas.columns import FLOAT_COLUMNS, Columns
 from pissa_serve.clients.schemas.layout import Layout
 from pissa_serve.clients.schemas.pools import Budgets, Kernels, Tier
 from pissa_serve.clients.schemas.training import AdamSettings, Datum, Loss
@@ -65,16 +68,36 @@ class StoreStatus:
     moved_bytes: Mapping[tuple[Tier, Tier], int]
 
 
-def check_data(data: Sequence[Datum], loss: Loss, vocab_size: int, max_sequence_tokens: int) -> None:
-    if not data:
-        raise InvalidRequestError("The batch is empty.")
-    for index, datum in enumerate(data):
-        if len(datum.tokens) > max_sequence_tokens:
-            raise InvalidRequestError(
-                f"Datum {index} has {len(datum.tokens):,} tokens. This pool takes at most {max_sequence_tokens:,}."
-            )
-        check_ids(f"Datum {index}", (max(datum.tokens), max(datum.targets)), vocab_size)
-        for name in ("logprobs", "advantages"):
-            if (getattr(datum, name) is None) != (loss.name == "cross_entropy"):
-                verb = "does not use" if loss.name == "cross_entropy" else "needs"
-                raise InvalidRequestError(f"Datum {index}: the loss {loss.name} {verb} {name}.")
+def check_columns(columns: Columns, loss: Loss, vocab_size: int, max_sequence_tokens: int) -> None:
+    """The ranks rely on this, and do not check again. Infinite values pass: masked tokens may carry them."""
+    offsets = np.frombuffer(columns.offsets, "<i4")
+    lengths = np.diff(offsets)
+    if lengths.max() > max_sequence_tokens:
+        index = (lengths > max_sequence_tokens).argmax()
+        raise InvalidRequestError(
+            f"Datum {index} has {lengths[index]:,} tokens. This pool takes at most {max_sequence_tokens:,}."
+        )
+
+    def first_datum(faulty: NDArray[np.bool_]) -> int:
+        return int(offsets.searchsorted(faulty.argmax(), "right")) - 1
+
+    # Unsigned, a negative id is beyond any vocabulary too.
+    tokens, targets = np.frombuffer(columns.tokens, "<u4"), np.frombuffer(columns.targets, "<u4")
+    if max(tokens.max(), targets.max()) >= vocab_size:
+        index = first_datum((tokens >= vocab_size) | (targets >= vocab_size))
+        span = slice(offsets[index], offsets[index + 1])
+        ids = np.concatenate((tokens[span], targets[span])).view("<i4")
+        check_ids(f"Datum {index}", [int(ids.max())], vocab_size)
+        raise InvalidRequestError(f"Datum {index} has the token {ids.min()}, but the vocabulary begins at 0.")
+    for name in ("logprobs", "advantages"):
+        if (getattr(columns, name) is None) != (loss.name == "cross_entropy"):
+            verb = "does not use" if loss.name == "cross_entropy" else "needs"
+            raise InvalidRequestError(f"Datum 0: the loss {loss.name} {verb} {name}.")
+    for name in FLOAT_COLUMNS:
+        undefined = np.isnan(np.frombuffer(getattr(columns, name) or b"", "<f4"))
+        if undefined.any():
+            raise InvalidRequestError(f"Datum {first_datum(undefined)} has NaN in its {name}.")
+
+
+def check_data(data: list[Datum], loss: Loss, vocab_size: int, max_sequence_tokens: int) -> None:
+    check_columns(Columns.of(data), loss, vocab_size, max_sequence_tokens)

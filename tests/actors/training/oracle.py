@@ -78,4 +78,4 @@ def weight_of(parameters, projection):
 
 
 def joined(result):
-    return torch.tensor([value for row in result.logprobs for value in row])
+    return torch.frombuffer(bytearray(result.logprobs), dtype=torch.float32)

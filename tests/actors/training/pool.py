@@ -3,7 +3,8 @@
 import json
 import os
 import uuid
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -14,8 +15,10 @@ from pissa_serve.actors.adapters.spec import AdapterSpec
 from pissa_serve.actors.formats.source import resolve_source
 from pissa_serve.actors.models.families import read_architecture
 from pissa_serve.actors.models.layouts import resolve_layout
+from pissa_serve.actors.training.calls import BeginCreate, BeginSave, Poll, RunPass, Sample, TakeSteps
 from pissa_serve.actors.training.orders import TrainerSettings, Work
 from pissa_serve.clients.errors import PissaError
+from pissa_serve.clients.schemas.columns import Columns
 from pissa_serve.clients.schemas.layout import LayoutOptions
 from pissa_serve.clients.schemas.lora import LoraSettings
 from pissa_serve.clients.schemas.training import AdamSettings, Datum, Loss
@@ -35,6 +38,10 @@ def batch(seed, lengths=(9, 14, 9), weight=1.0):
     rows = [torch.randint(131, (length + 1,), generator=generator) for length in lengths]
     weights = [weight * torch.rand(length, generator=generator) for length in lengths]
     return [Datum(tokens=ids[:-1], targets=ids[1:], weights=w) for ids, w in zip(rows, weights, strict=True)]
+
+
+def work(name, data, loss=CROSS_ENTROPY, **options):
+    return Work(name, Columns.of(data), loss, **options)
 
 
 def describe(model):
@@ -62,14 +69,41 @@ def _main(source, architecture, settings, scratch, script, args):
 class Pool:
     trainer: object
     scratch: Path
+    heard: dict = field(default_factory=lambda: defaultdict(dict))
+    can_swap: bool = True
 
     def __getattr__(self, name):
         return getattr(self.trainer, name)
 
-    def passes(self, data_by_adapter, backward=True, loss=CROSS_ENTROPY):
+    def ask(self, call):
+        """The call's result. Its news are kept in `heard`."""
+        reply = self.trainer.handle(call)
+        for kind in ("created", "fetched", "saved", "moved"):
+            self.heard[kind] |= getattr(reply.news, kind)
+        self.can_swap = reply.news.can_swap
+        return succeeded(reply.result)
+
+    def hear(self, kind, key):
+        """Wait for a job's end."""
+        while key not in self.heard[kind]:
+            self.ask(Poll(60))
+        return succeeded(self.heard[kind].pop(key))
+
+    def create(self, name, spec, origin=None, frozen=False):
+        self.ask(BeginCreate(name, spec, origin, frozen))
+        self.hear("created", name)
+
+    def evict(self, name):
+        self.trainer.store.evict(name)
+
+    def sample(self, new, steps, cancelled=()):
+        return self.ask(Sample(new, steps, cancelled))
+
+    def passes(self, data_by_adapter, backward=True, loss=CROSS_ENTROPY, prefetch=(), **options):
         """Results and errors by adapter, on every rank."""
-        results = self.trainer.run([Work(name, data, loss) for name, data in data_by_adapter.items()], backward)
-        return dict(zip(data_by_adapter, from_first_rank(results), strict=True))
+        works = [work(name, data, loss, **options) for name, data in data_by_adapter.items()]
+        results = from_first_rank(self.ask(RunPass(works, backward, self.budgets.micro_batch_tokens, prefetch)))
+        return dict(zip(data_by_adapter, results, strict=True))
 
     def backward(self, name, data, loss=CROSS_ENTROPY):
         return succeeded(self.passes({name: data}, loss=loss)[name])
@@ -78,7 +112,7 @@ class Pool:
         return succeeded(self.passes({name: data}, backward=False)[name])
 
     def optimize(self, name, adam=ADAM):
-        return succeeded(self.trainer.step([(name, adam)])[0])
+        return succeeded(self.ask(TakeSteps([(name, adam)]))[0])
 
     def train(self, name, data, adam=ADAM):
         result = self.backward(name, data)
@@ -87,8 +121,8 @@ class Pool:
 
     def save(self, name, optimizer=True):
         location = from_first_rank(str(self.scratch / uuid.uuid4().hex))
-        self.trainer.begin_save(name, location, optimizer)
-        self.trainer.finish_save(location)
+        self.ask(BeginSave(name, location, optimizer))
+        self.hear("saved", location)
         return location
 
     def state(self, name):

@@ -10,11 +10,10 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from pissa_serve.actors.models.packing import plan_micro_batches
-from pissa_serve.actors.training.orders import Work
 from pissa_serve.clients.errors import InvalidRequestError
 from pissa_serve.clients.schemas.training import Datum, Loss
 from tests.actors.training.oracle import ModelOracle
-from tests.actors.training.pool import assert_identical, assert_near, batch, from_first_rank, run_pool, spec
+from tests.actors.training.pool import assert_identical, assert_near, batch, from_first_rank, run_pool, spec, work
 from tests.tiny_models import tiny_model
 
 # Each token's loss from its log-probability p, the sampler's q, the advantage a and the ratio r.
@@ -41,7 +40,7 @@ def every_loss_in_one_pass(pool):
         pool.create(str(index), spec("pissa"))
     # Several chunks of logits, whose edges fall inside sequences.
     with mock.patch("pissa_serve.actors.models.head.CHUNK_LOGITS", 1):
-        results = pool.run([Work(str(index), rollouts(), loss) for index, loss in enumerate(LOSSES)], True)
+        results = pool.run([work(str(index), rollouts(), loss) for index, loss in enumerate(LOSSES)], True)
     return results, [pool.state(str(index)) for index in range(len(LOSSES))]
 
 
@@ -61,7 +60,7 @@ def test_rl_losses_and_their_gradients(tmp_path):
 
 def bad_neighbours(pool):
     good, huge = batch(1), batch(2, weight=1e30)
-    for name in ("good", "alone", "tokens", "long", "nan", "overflow", "overflow alone"):
+    for name in ("good", "alone", "huge", "nan", "overflow", "overflow alone"):
         pool.create(name, spec("pissa"))
     pool.store.resident("nan").tensors["weight"].fill_(math.nan)
     for name in ("overflow", "overflow alone"):
@@ -69,13 +68,11 @@ def bad_neighbours(pool):
     results = pool.passes(
         {
             "nan": good,
-            "tokens": [Datum(tokens=[1, 131], targets=[1, 2])],
             "good": good,
-            "long": batch(0, (257,)),
             "overflow": [d.model_copy(update={"weights": [1e38] * len(d.tokens)}) for d in good],
         }
     )
-    reasons = {"nan": "not finite", "tokens": "token 131", "long": "257 tokens", "overflow": "not finite"}
+    reasons = {"nan": "not finite", "overflow": "not finite"}
     for name, reason in reasons.items():
         assert isinstance(results[name], InvalidRequestError)
         assert reason in str(results[name])
@@ -83,15 +80,11 @@ def bad_neighbours(pool):
     assert_near(pool.state("good"), pool.state("alone"))
     assert_identical(pool.state("overflow"), pool.state("overflow alone"))  # its earlier gradient is intact
 
-    before = pool.state("tokens")
-    pool.backward("tokens", huge)  # finite, but its square is not
+    before = pool.state("huge")
+    pool.backward("huge", huge)  # finite, but its square is not
     with pytest.raises(InvalidRequestError, match="no step"):
-        pool.optimize("tokens")
-    assert_identical(pool.state("tokens"), before)
-    with pytest.raises(InvalidRequestError, match="needs logprobs"):
-        pool.backward("good", good, Loss(name="ppo"))
-    with pytest.raises(InvalidRequestError, match="does not use logprobs"):
-        pool.backward("good", rollouts())
+        pool.optimize("huge")
+    assert_identical(pool.state("huge"), before)
 
 
 @pytest.mark.parametrize(("family", "layout"), [("llama", {"pp": 2}), ("qwen3_moe", {"tp": 2, "ep": 2})], ids=str)
@@ -104,11 +97,11 @@ def in_pieces(pool):
     for name in ("pieces", "whole", "other"):
         pool.create(name, spec("pissa"))
     pool.backward("whole", first + second)
-    pool.run([Work("pieces", batch(3), Loss(), last=False)], True)  # a request that is given up
-    pool.run([Work("pieces", first, Loss(), last=False)], True)
+    pool.run([work("pieces", batch(3), Loss(), last=False)], True)  # a request that is given up
+    pool.run([work("pieces", first, Loss(), last=False)], True)
     pool.evict("pieces")
     pool.train("other", first)
-    [result] = from_first_rank(pool.run([Work("pieces", second, Loss(), first=False)], True))
+    [result] = from_first_rank(pool.run([work("pieces", second, Loss(), first=False)], True))
     assert result.loss == pool.forward("whole", second).loss
     assert_near(pool.state("pieces"), pool.state("whole"))
 

@@ -1,0 +1,113 @@
+"""Add new adapters to the store. Those with an origin are read beside the calls."""
+
+import functools
+
+from pissa_serve.actors.adapters import origins
+from pissa_serve.actors.adapters.flat_layout import FlatLayout
+from pissa_serve.actors.adapters.jobs import Job, Jobs
+from pissa_serve.actors.adapters.peft_import import read_peft_adapter
+from pissa_serve.actors.adapters.spec import AdapterSpec, FromCheckpoint, FromPeft, Origin
+from pissa_serve.actors.adapters.store import AdapterStore
+from pissa_serve.actors.distributed.agreement import together
+from pissa_serve.actors.formats.checkpoint import CheckpointReader
+from pissa_serve.actors.formats.checkpoint_index import read_index
+from pissa_serve.actors.formats.projection import HEAD, select_projections
+from pissa_serve.actors.formats.tensor_reader import TensorReader
+from pissa_serve.actors.models.megatron.stage import Stage
+from pissa_serve.actors.pissa.cache import PissaCache
+from pissa_serve.actors.storage.store import open_store
+from pissa_serve.clients.errors import ArtifactError, ConflictError, JobCancelledError, PissaError
+from pissa_serve.clients.schemas.lora import LoraSettings
+from pissa_serve.clients.schemas.manifest import SourceRecord
+
+
+class Creator:
+    """With an origin, `spec` must have its settings and kind. A frozen adapter can only be run forward."""
+
+    def __init__(self, stage: Stage, base: SourceRecord, store: AdapterStore, pissa: PissaCache, jobs: Jobs) -> None:
+        self._stage, self._base, self._store, self._pissa, self._jobs = stage, base, store, pissa, jobs
+        self._layout = functools.lru_cache(64)(self._new_layout)
+        self._reading: dict[str, Job] = {}
+        self.ended: dict[str, PissaError | None] = {}
+        """What `begin` has begun and has since ended, until the caller takes it out."""
+
+    def create(self, name: str, spec: AdapterSpec, origin: Origin, frozen: bool) -> None:
+        """Waits for the origin to be read."""
+        layout = self._checked_layout(name, spec, frozen)
+        if origin is not None:
+            tensors = together(lambda: self._read(spec, layout, origin))
+        elif spec.init == "pissa":
+            tensors = self._from_decomposition(spec, layout)
+        else:
+            tensors = together(lambda: origins.fresh(spec, layout, self._pissa))
+        self._add(name, spec, layout, frozen, tensors)
+
+    def begin(self, name: str, spec: AdapterSpec, origin: Origin, frozen: bool) -> None:
+        if origin is None:
+            self.create(name, spec, None, frozen)
+            self.ended[name] = None
+            return
+        layout = self._checked_layout(name, spec, frozen)
+
+        def end(tensors: origins.Tensors | PissaError) -> None:
+            del self._reading[name]
+            try:
+                if isinstance(tensors, PissaError):
+                    raise tensors
+                self._add(name, spec, layout, frozen, tensors)
+                self.ended[name] = None
+            except PissaError as error:
+                self.ended[name] = error
+
+        size = self._store.check_new(name, spec, layout, frozen)["device"]
+        self._reading[name] = self._jobs.begin(
+            lambda: self._read(spec, layout, origin), end, may_end=lambda: self._store.can_take(size)
+        )
+
+    def cancel(self, name: str) -> bool:
+        """Whether it was still being read."""
+        if name not in self._reading:
+            return False
+        self._jobs.drop(self._reading.pop(name))
+        self.ended[name] = JobCancelledError("The adapter was deleted before it had been read.")
+        return True
+
+    def _checked_layout(self, name: str, spec: AdapterSpec, frozen: bool) -> FlatLayout:
+        if name in self._reading:
+            raise ConflictError(f"There already is an adapter {name}.")
+        layout = self._layout(spec.settings)
+        self._store.check_new(name, spec, layout, frozen)
+        return layout
+
+    def _new_layout(self, settings: LoraSettings) -> FlatLayout:
+        targeted = select_projections(self._stage.architecture.projections, settings)
+        return FlatLayout(self._stage.sites.values(), targeted, settings)
+
+    def _add(self, name: str, spec: AdapterSpec, layout: FlatLayout, frozen: bool, tensors: origins.Tensors) -> None:
+        build = functools.partial(origins.on_device, tensors, spec, layout, frozen, self._stage.groups.device)
+        self._store.add(name, spec, layout, frozen, build)
+
+    def _from_decomposition(self, spec: AdapterSpec, layout: FlatLayout) -> origins.Tensors:
+        targeted = select_projections(self._stage.architecture.projections, spec.settings)
+        self._pissa.prepare([p for p in targeted if p.name != HEAD], spec.settings)
+        tensors = together(lambda: origins.fresh(spec, layout, self._pissa))
+        self._store.count_cache(self._pissa.nbytes, self._pissa.clear)
+        return tensors
+
+    def _read(self, spec: AdapterSpec, layout: FlatLayout, origin: FromCheckpoint | FromPeft) -> origins.Tensors:
+        store = open_store(origin.location)
+        if isinstance(origin, FromCheckpoint):
+            index = read_index(store)
+            index.check_base(self._base.model, self._base.fingerprint)
+            _check_unchanged(origin, spec, index.settings, index.init)
+            if origin.optimizer and "exp_avg" not in index.kinds:
+                raise ArtifactError("The checkpoint was saved without optimizer state. Load only its weights.")
+            return origins.from_checkpoint(layout, CheckpointReader(store, index), origin.optimizer)
+        adapter = read_peft_adapter(store, self._stage.architecture, self._base)
+        _check_unchanged(origin, spec, adapter.settings, "lora")
+        return {"weight": origins.filled(layout, functools.partial(adapter.read, TensorReader(store, adapter.entries)))}
+
+
+def _check_unchanged(origin: FromCheckpoint | FromPeft, spec: AdapterSpec, settings: LoraSettings, init: str) -> None:
+    if (spec.settings, spec.init) != (settings, init):
+        raise ArtifactError(f"The adapter at {origin.location} does not have the settings that were asked for.")

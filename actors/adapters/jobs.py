@@ -1,0 +1,111 @@
+"""Work that waits for the object store, done beside the calls and ended by all ranks together."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from pissa_serve.actors.distributed.agreement import together
+from pissa_serve.clients.errors import PissaError
+
+Result = TypeVar("Result")
+
+AGREEMENT_SECONDS = 0.02
+"""While several ranks wait for jobs, they compare notes so often."""
+
+
+@dataclass(eq=False)
+class Job:
+    future: Future[Any]
+    end: Callable[[Any], None]
+    may_end: Callable[[], bool]
+
+
+class Jobs:
+    """Every rank begins the same jobs in the same order. Each has a thread, so that none waits behind a slow one."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._pending: list[Job] = []
+
+    def begin(
+        self,
+        action: Callable[[], Result],
+        end: Callable[[Result | PissaError], None],
+        may_end: Callable[[], bool] = lambda: True,
+    ) -> Job:
+        """`action` must use no collective. `end` may: it runs on the main thread, once all ranks' actions are done.
+
+        It gets this rank's result, or the error of any rank. `may_end` holds it back, and must be the same on all.
+        """
+        job = Job(Future(), end, may_end)
+        self._pending.append(job)
+        threading.Thread(target=self._run, args=(action, job.future), daemon=True).start()
+        return job
+
+    def drop(self, job: Job) -> None:
+        """Its action runs on, and nobody hears of it."""
+        self._pending.remove(job)
+
+    def finish(self, job: Job) -> None:
+        """Collective: wait for this job, and end it."""
+        self._pending.remove(job)
+        try:
+            outcome = together(job.future.result)
+        except PissaError as error:
+            outcome = error
+        job.end(outcome)
+
+    def settle(self, seconds: float = 0.0, until: Callable[[], bool] = lambda: True) -> None:
+        """End the jobs that are done on all ranks, and go on waiting for more up to so long, or `until` it holds.
+
+        Collective only while a job is pending. `until` must be the same on all ranks.
+        """
+        deadline = time.monotonic() + seconds
+        while jobs := list(self._pending):
+            *done, time_left = _on_all_ranks([*(job.future.done() for job in jobs), time.monotonic() < deadline])
+            ended = False
+            for job, is_done in zip(jobs, done, strict=True):
+                if is_done and job in self._pending and job.may_end():
+                    self.finish(job)
+                    ended = True
+            if ended and seconds and not until():
+                continue  # an end may have begun another job, or let one go that was held back
+            if until() or not time_left:
+                return
+            self._sleep([job for job, is_done in zip(jobs, done, strict=True) if not is_done], deadline)
+
+    def _sleep(self, jobs: list[Job], deadline: float) -> None:
+        seconds = max(0.0, deadline - time.monotonic())
+        running = [job.future for job in jobs if not job.future.done()]
+        if dist.get_world_size() > 1:
+            seconds = min(seconds, AGREEMENT_SECONDS)
+        elif len(running) < len(jobs):
+            return
+        if running:
+            wait(running, seconds, FIRST_COMPLETED)
+        else:
+            time.sleep(seconds)
+
+    def _run(self, action: Callable[[], Result], future: Future[Result]) -> None:
+        # A new thread starts on the first GPU, where even pinning host memory would open a context.
+        on_gpu = self._device.type == "cuda"
+        try:
+            with torch.cuda.device(self._device) if on_gpu else contextlib.nullcontext():
+                future.set_result(action())
+        except BaseException as error:
+            future.set_exception(error)
+
+
+def _on_all_ranks(flags: list[bool]) -> list[bool]:
+    if dist.get_world_size() == 1:
+        return flags
+    shared = torch.tensor(flags, dtype=torch.int32)
+    dist.all_reduce(shared, dist.ReduceOp.MIN)
+    return [bool(flag) for flag in shared.tolist()]
