@@ -131,6 +131,12 @@ class WaitTimeoutError(PissaError, TimeoutError):
     code = "wait_timeout"
 
 
+class OutdatedServerError(PissaError):
+    """The server is older than the client, and lacks what was asked of it."""
+
+    code = "outdated_server"
+
+
 def error_from_code(code: str, message: str) -> PissaError:
     """Rebuild an error from its wire form. A code from a newer server gives the root error."""
     kinds = [PissaError]

@@ -1,15 +1,12 @@
 """`pissa adapters`: the SDK's calls, one to a command."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, cast
+from typing import Annotated, Any, cast
 
 import typer
 
 from pissa_serve.clients.cli.init import ListOptionsCommand
 from pissa_serve.clients.cli.sides import JsonOption, ServerOption, connect
-
-if TYPE_CHECKING:
-    from pissa_serve.clients.schemas.training import PassRequest
 
 app = typer.Typer(help="Create, train, save and export adapters in a server's pools.", no_args_is_help=True)
 AdapterArgument = Annotated[str, typer.Argument(metavar="ADAPTER", help="The adapter's id.")]
@@ -18,6 +15,15 @@ JobOption = Annotated[str | None, typer.Option(help="An init job's id, for its s
 CheckpointOption = Annotated[str | None, typer.Option(help="A checkpoint's id, or its location on the server.")]
 PeftOption = Annotated[str | None, typer.Option(help="A PEFT LoRA's location on the server.")]
 OptimizerOption = Annotated[bool | None, typer.Option(help="Include Adam's state. Default: where there is any.")]
+NoLogprobsOption = Annotated[bool, typer.Option("--no-logprobs", help="Leave the log-probabilities out.")]
+StrictOption = Annotated[
+    bool, typer.Option("--strict", help="If a pass since the last step has failed, drop the gradient and fail.")
+]
+Beta1Option = Annotated[float | None, typer.Option(help="Default: 0.9.")]
+Beta2Option = Annotated[float | None, typer.Option(help="Default: 0.95.")]
+EpsOption = Annotated[float | None, typer.Option(help="Default: 1e-8.")]
+DecayOption = Annotated[float | None, typer.Option(help="Default: 0.")]
+ClipOption = Annotated[float | None, typer.Option(help="Default: no clipping.")]
 
 
 @app.command(cls=ListOptionsCommand)
@@ -65,22 +71,23 @@ def forward(
     adapter: AdapterArgument,
     batch: BatchArgument,
     reference: Annotated[bool, typer.Option("--reference", help="Turn the adapter off.")] = False,
+    no_logprobs: NoLogprobsOption = False,
     server: ServerOption = None,
 ) -> None:
     """Print a batch's loss and log-probabilities, as JSON."""
-    request = _read_batch(batch)
+    fields = _read_batch(batch, no_logprobs)
     with connect(server) as client:
-        print(
-            client.adapter(adapter).forward(request.data, request.loss, reference=reference).result().model_dump_json()
-        )
+        print(client.adapter(adapter).forward(**fields, reference=reference).result().model_dump_json())
 
 
 @app.command()
-def forward_backward(adapter: AdapterArgument, batch: BatchArgument, server: ServerOption = None) -> None:
+def forward_backward(
+    adapter: AdapterArgument, batch: BatchArgument, no_logprobs: NoLogprobsOption = False, server: ServerOption = None
+) -> None:
     """As forward, and add the gradient to the pending one."""
-    request = _read_batch(batch)
+    fields = _read_batch(batch, no_logprobs)
     with connect(server) as client:
-        print(client.adapter(adapter).forward_backward(request.data, request.loss).result().model_dump_json())
+        print(client.adapter(adapter).forward_backward(**fields).result().model_dump_json())
 
 
 @app.command()
@@ -88,17 +95,38 @@ def optim_step(
     context: typer.Context,
     adapter: AdapterArgument,
     learning_rate: Annotated[float, typer.Option()],
-    beta1: Annotated[float | None, typer.Option(help="Default: 0.9.")] = None,
-    beta2: Annotated[float | None, typer.Option(help="Default: 0.95.")] = None,
-    eps: Annotated[float | None, typer.Option(help="Default: 1e-8.")] = None,
-    weight_decay: Annotated[float | None, typer.Option(help="Default: 0.")] = None,
-    grad_clip_norm: Annotated[float | None, typer.Option(help="Default: no clipping.")] = None,
+    beta1: Beta1Option = None,
+    beta2: Beta2Option = None,
+    eps: EpsOption = None,
+    weight_decay: DecayOption = None,
+    grad_clip_norm: ClipOption = None,
+    strict: StrictOption = False,
     server: ServerOption = None,
 ) -> None:
     """Apply the pending gradient with AdamW, and print its norm and the step count, as JSON."""
-    settings = {name: value for name, value in context.params.items() if isinstance(value, float)}
     with connect(server) as client:
-        print(client.adapter(adapter).optim_step(**settings).result().model_dump_json())
+        print(client.adapter(adapter).optim_step(**_adam_settings(context), strict=strict).result().model_dump_json())
+
+
+@app.command()
+def train_step(
+    context: typer.Context,
+    adapter: AdapterArgument,
+    batch: BatchArgument,
+    learning_rate: Annotated[float, typer.Option()],
+    beta1: Beta1Option = None,
+    beta2: Beta2Option = None,
+    eps: EpsOption = None,
+    weight_decay: DecayOption = None,
+    grad_clip_norm: ClipOption = None,
+    strict: StrictOption = False,
+    no_logprobs: NoLogprobsOption = False,
+    server: ServerOption = None,
+) -> None:
+    """Run forward-backward and optim-step as one request, all or nothing."""
+    fields = _read_batch(batch, no_logprobs) | _adam_settings(context)
+    with connect(server) as client:
+        print(client.adapter(adapter).train_step(**fields, strict=strict).result().model_dump_json())
 
 
 @app.command()
@@ -151,9 +179,14 @@ def delete(adapter: AdapterArgument, server: ServerOption = None) -> None:
         print(f"Deleted {client.adapter(adapter).delete().id}.")
 
 
-def _read_batch(path: Path) -> "PassRequest":
+def _adam_settings(context: typer.Context) -> dict[str, Any]:
+    return {name: value for name, value in context.params.items() if isinstance(value, float)}
+
+
+def _read_batch(path: Path, no_logprobs: bool) -> dict[str, Any]:
     from pissa_serve.clients.json_file import read_json
     from pissa_serve.clients.schemas.problems import validated
     from pissa_serve.clients.schemas.training import PassRequest
 
-    return validated(PassRequest, read_json(path))
+    request = validated(PassRequest, read_json(path))
+    return {"data": request.data, "loss": request.loss, "return_logprobs": request.return_logprobs and not no_logprobs}

@@ -15,8 +15,8 @@ app = typer.Typer(
 
 @app.command("list")
 def list_pools(server: ServerOption = None, as_json: JsonOption = False) -> None:
-    """List the pools."""
-    from pissa_serve.clients.cli.display import show_list
+    """List the pools, and the tenants that they have paused."""
+    from pissa_serve.clients.cli.display import show_list, show_table
 
     with connect(server) as client:
         pools = client.list_pools()
@@ -25,6 +25,10 @@ def list_pools(server: ServerOption = None, as_json: JsonOption = False) -> None
         for p in pools
     ]
     show_list(pools, ("POOL", "STATUS", "LAYOUT", "DTYPE", "QUEUED", "MODEL", "ERROR"), rows, as_json)
+    pauses = [(pause.tenant, pool.id, pause.until, pause.reason) for pool in pools for pause in pool.paused]
+    if pauses and not as_json:
+        print()
+        show_table([("PAUSED TENANT", "POOL", "UNTIL", "REASON"), *pauses])
 
 
 @app.command()
@@ -58,3 +62,14 @@ def stop(pool_id: Annotated[str, typer.Argument(metavar="POOL")], server: Server
     """Free a pool's ranks. Its adapters are kept for when it starts again."""
     with connect(server) as client:
         print(f"Stopping the pool for {client.stop_pool(pool_id).name}.")
+
+
+@app.command()
+def resume(
+    pool_id: Annotated[str, typer.Argument(metavar="POOL")],
+    tenant: Annotated[str, typer.Argument(metavar="TENANT")],
+    server: ServerOption = None,
+) -> None:
+    """End the pause of a tenant whose requests kept restarting the pool."""
+    with connect(server) as client:
+        print(f"The pool for {client.resume_tenant(pool_id, tenant).name} runs the requests of {tenant} again.")

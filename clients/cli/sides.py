@@ -1,5 +1,8 @@
 """Where a command finds the server side: over HTTP, or installed beside it."""
 
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Annotated
 
@@ -17,10 +20,18 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 _SERVER_PACKAGES = ("ray", "torch", "megatron", "transformers", "alembic", "pydantic_settings", "boto3", "psutil")
 
 
-def connect(server: str | None) -> "Client":
+@contextmanager
+def connect(server: str | None) -> Iterator["Client"]:
+    """Ctrl-C cancels the request that the command waits for, and the user is told what became of it."""
     from pissa_serve.clients.sdk.client import Client
 
-    return Client(server)
+    with Client(server, cancel_on_interrupt=True) as client:
+        try:
+            yield client
+        except KeyboardInterrupt as interrupt:
+            for note in getattr(interrupt, "__notes__", ()):
+                print(note, file=sys.stderr)
+            raise
 
 
 def require_server_extra(what: str) -> None:

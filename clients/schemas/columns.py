@@ -1,15 +1,17 @@
 """A batch as flat buffers: the form in which it is sent, logged and given to the ranks."""
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, StringConstraints, model_validator
 
 from pissa_serve.clients.errors import InvalidRequestError
+from pissa_serve.clients.schemas.arrays import read_column, read_lengths
 from pissa_serve.clients.schemas.base import Answer, Schema
+from pissa_serve.clients.schemas.problems import validated
 from pissa_serve.clients.schemas.training import (
     MAX_SEQUENCE_TOKENS,
     MAX_SEQUENCES,
@@ -18,6 +20,7 @@ from pissa_serve.clients.schemas.training import (
     LossOrName,
     PassResult,
     StepRequest,
+    TrainStepResult,
 )
 
 ITEM_BYTES = 4
@@ -46,11 +49,42 @@ class Columns(Schema):
     @classmethod
     def of(cls, data: Iterable[Datum]) -> Self:
         data = list(data)
-        if not data:
-            raise InvalidRequestError("The batch is empty.")
-        offsets = array("i", accumulate((len(datum.tokens) for datum in data), initial=0))
         columns = {name: _column(data, name) for name in (*ID_COLUMNS, *FLOAT_COLUMNS)}
-        return cls(offsets=offsets.tobytes(), **columns)  # type: ignore[arg-type]
+        return cls._checked([len(datum.tokens) for datum in data], columns)
+
+    @classmethod
+    def from_arrays(
+        cls,
+        tokens: Any,
+        targets: Any,
+        *,
+        lengths: Any = None,
+        weights: Any = None,
+        logprobs: Any = None,
+        advantages: Any = None,
+    ) -> Self:
+        """From NumPy arrays or torch tensors: each a matrix, a list of rows, or flat with the sequences end to end.
+
+        `lengths` cuts padding off the ends of rows, and divides what is flat.
+        """
+        given = {"weights": weights, "logprobs": logprobs, "advantages": advantages}
+        arrays = {"targets": targets} | {name: values for name, values in given.items() if values is not None}
+        cuts = None if lengths is None else read_lengths(lengths)
+        columns = {}
+        columns["tokens"], sizes = read_column("tokens", tokens, cuts, ids=True)
+        for name, values in arrays.items():
+            columns[name], own_sizes = read_column(name, values, cuts, ids=name in ID_COLUMNS)
+            if own_sizes != sizes:
+                raise InvalidRequestError(f"{name} has another shape than tokens.")
+        return cls._checked(sizes, columns)
+
+    @classmethod
+    def _checked(cls, lengths: list[int], columns: Mapping[str, bytes | None]) -> Self:
+        if not lengths:
+            raise InvalidRequestError("The batch is empty.")
+        if len(lengths) > MAX_SEQUENCES or sum(lengths) >= 2**31:
+            raise InvalidRequestError(f"A batch has at most {MAX_SEQUENCES:,} sequences and {2**31 - 1:,} tokens.")
+        return validated(cls, {"offsets": array("i", accumulate(lengths, initial=0)).tobytes(), **columns})
 
     @cached_property
     def starts(self) -> list[int]:
@@ -140,6 +174,10 @@ class StepScores(Scores):
     grad_norm: float
     step: int
     passes: int
+
+    def as_lists(self) -> TrainStepResult:
+        step: dict[str, Any] = {"grad_norm": self.grad_norm, "step": self.step, "passes": self.passes}
+        return TrainStepResult.model_construct(loss=self.loss, logprobs=super().as_lists().logprobs, **step)
 
 
 def _column(data: list[Datum], name: str) -> bytes | None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,18 +10,11 @@ from pissa_serve.clients.errors import NotFoundError
 from pissa_serve.clients.schemas.adapters import AdapterInfo, History, LoadRequest, StepRecord
 from pissa_serve.clients.schemas.base import DType, Item, Schema
 from pissa_serve.clients.schemas.checkpoints import CheckpointInfo, SaveRequest
+from pissa_serve.clients.schemas.columns import BatchRequest, ForwardBatch, TrainStepBatch
 from pissa_serve.clients.schemas.init import ExpertFormat
 from pissa_serve.clients.schemas.problems import validated
-from pissa_serve.clients.schemas.training import (
-    AdamSettings,
-    Datum,
-    ForwardRequest,
-    Loss,
-    LossName,
-    PassRequest,
-    PassResult,
-    StepResult,
-)
+from pissa_serve.clients.schemas.training import Loss, LossName, PassResult, StepRequest, StepResult, TrainStepResult
+from pissa_serve.clients.sdk.batches import Batch, as_columns, submit_batch
 from pissa_serve.clients.sdk.download import download_files
 from pissa_serve.clients.sdk.exchange import ask, given, segment, send
 from pissa_serve.clients.sdk.flows import Connected, Flow, Transport, operation
@@ -65,26 +57,53 @@ class Adapter(Connected[Transport]):
 
     @operation
     def forward(
-        self, data: Iterable[Datum], loss: Loss | LossName = "cross_entropy", *, reference: bool = False
+        self,
+        data: Batch,
+        loss: Loss | LossName = "cross_entropy",
+        *,
+        reference: bool = False,
+        return_logprobs: bool = True,
     ) -> Flow[Future[Transport, PassResult]]:
         """The loss and log-probabilities. With `reference` the adapter is off, which leaves the original model."""
-        request = validated(ForwardRequest, {"data": data, "loss": loss, "reference": reference})
-        return self._submit("POST", "/forward", request, PassResult)
+        fields = {"loss": loss, "return_logprobs": return_logprobs, "reference": reference}
+        return self._submit_pass("/forward", ForwardBatch, data, fields, PassResult)
 
     @operation
     def forward_backward(
-        self, data: Iterable[Datum], loss: Loss | LossName = "cross_entropy"
+        self, data: Batch, loss: Loss | LossName = "cross_entropy", *, return_logprobs: bool = True
     ) -> Flow[Future[Transport, PassResult]]:
         """As `forward`, and the loss's gradient is added to the pending one."""
-        return self._submit(
-            "POST", "/forward-backward", validated(PassRequest, {"data": data, "loss": loss}), PassResult
-        )
+        fields = {"loss": loss, "return_logprobs": return_logprobs}
+        return self._submit_pass("/forward-backward", BatchRequest, data, fields, PassResult)
 
     @operation
-    def optim_step(self, /, learning_rate: float, **settings: float) -> Flow[Future[Transport, StepResult]]:
-        """Apply the pending gradient with AdamW. `settings` are the other fields of AdamSettings."""
-        request = validated(AdamSettings, {"learning_rate": learning_rate, **settings})
-        return self._submit("POST", "/optim-step", request, StepResult)
+    def optim_step(
+        self, /, learning_rate: float, *, strict: bool = False, **settings: float
+    ) -> Flow[Future[Transport, StepResult]]:
+        """Apply the pending gradient with AdamW. `settings` are the other fields of AdamSettings.
+
+        If `strict`, and a pass since the last step has failed or was cancelled, it drops the gradient and fails.
+        """
+        request = validated(StepRequest, {"learning_rate": learning_rate, **settings, **given(strict=strict or None)})
+        path, protocol = f"{self._path}/optim-step", 2 if strict else 1
+        return self._in_turn(submit(self._transport, "POST", path, request, StepResult, protocol))
+
+    @operation
+    def train_step(
+        self,
+        /,
+        data: Batch,
+        loss: Loss | LossName = "cross_entropy",
+        *,
+        learning_rate: float,
+        return_logprobs: bool = True,
+        strict: bool = False,
+        **settings: float,
+    ) -> Flow[Future[Transport, TrainStepResult]]:
+        """`forward_backward` and `optim_step` as one request, all or nothing."""
+        step = validated(StepRequest, {"learning_rate": learning_rate, "strict": strict, **settings})
+        fields = {"loss": loss, "return_logprobs": return_logprobs, **dict(step)}
+        return self._submit_pass("/train-step", TrainStepBatch, data, fields, TrainStepResult)
 
     @operation
     def save(self, /, name: str | None = None, **settings: Any) -> Flow[Future[Transport, CheckpointInfo]]:
@@ -142,10 +161,19 @@ class Adapter(Connected[Transport]):
     def _submit(
         self, method: str, route: str, request: Schema | None, result: type[Item]
     ) -> Flow[Future[Transport, Item]]:
+        return self._in_turn(submit(self._transport, method, self._path + route, request, result))
+
+    def _submit_pass(
+        self, route: str, schema: type[BatchRequest], data: Batch, fields: dict[str, Any], result: type[Item]
+    ) -> Flow[Future[Transport, Item]]:
+        request = validated(schema, {"columns": as_columns(data), **fields})
+        return self._in_turn(submit_batch(self._transport, self._path + route, request, result))
+
+    def _in_turn(self, submission: Flow[Future[Transport, Item]]) -> Flow[Future[Transport, Item]]:
         """Coroutines that run at once, as under `gather`, are sent in the order in which they started."""
         yield self._turn
         try:
-            return (yield from submit(self._transport, method, self._path + route, request, result))
+            return (yield from submission)
         finally:
             if self._turn.locked():
                 self._turn.release()

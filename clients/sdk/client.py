@@ -14,6 +14,7 @@ from pissa_serve.clients.schemas.jobs import JobInfo, JobPage, JobStatus
 from pissa_serve.clients.schemas.keys import KEY_PATTERN, KeyInfo, KeyList, NewKey
 from pissa_serve.clients.schemas.problems import validated
 from pissa_serve.clients.schemas.usage import Usage
+from pissa_serve.clients.sdk.batches import ENVELOPE_BYTES
 from pissa_serve.clients.sdk.exchange import ask, given, segment
 from pissa_serve.clients.sdk.flows import Awaiting, Blocking, Flow, Retries, Transport, operation
 from pissa_serve.clients.sdk.init_job import InitJob
@@ -23,6 +24,7 @@ DEFAULT_SERVER = "http://127.0.0.1:8000"
 DEFAULT_TIMEOUT = 150.0  # longer than the server may take to plan a job
 DEFAULT_RETRIES = 4
 DEFAULT_PATIENCE = 600.0
+DEFAULT_BODY_BYTES = 8 * 2**20
 
 
 class _Calls(TrainingCalls[Transport]):
@@ -79,7 +81,10 @@ class _Calls(TrainingCalls[Transport]):
 
 
 class Client(_Calls[Blocking]):
-    """The blocking client. `server` defaults to PISSA_SERVER or the local server, `api_key` to PISSA_API_KEY."""
+    """The blocking client. `server` defaults to PISSA_SERVER or the local server, `api_key` to PISSA_API_KEY.
+
+    A batch above `body_bytes` is sent in parts. With `cancel_on_interrupt`, Ctrl-C cancels what is being waited for.
+    """
 
     def __init__(
         self,
@@ -89,8 +94,11 @@ class Client(_Calls[Blocking]):
         timeout: float = DEFAULT_TIMEOUT,
         retries: int = DEFAULT_RETRIES,
         patience: float = DEFAULT_PATIENCE,
+        body_bytes: int = DEFAULT_BODY_BYTES,
+        cancel_on_interrupt: bool = False,
     ) -> None:
-        super().__init__(Blocking(httpx.Client(**_http_options(server, api_key, timeout)), Retries(retries, patience)))
+        http = httpx.Client(**_http_options(server, api_key, timeout))
+        super().__init__(Blocking(http, Retries(retries, patience), _checked_size(body_bytes), cancel_on_interrupt))
 
     def close(self) -> None:
         self._transport.http.close()
@@ -113,10 +121,10 @@ class AsyncClient(_Calls[Awaiting]):
         timeout: float = DEFAULT_TIMEOUT,
         retries: int = DEFAULT_RETRIES,
         patience: float = DEFAULT_PATIENCE,
+        body_bytes: int = DEFAULT_BODY_BYTES,
     ) -> None:
-        super().__init__(
-            Awaiting(httpx.AsyncClient(**_http_options(server, api_key, timeout)), Retries(retries, patience))
-        )
+        http = httpx.AsyncClient(**_http_options(server, api_key, timeout))
+        super().__init__(Awaiting(http, Retries(retries, patience), _checked_size(body_bytes)))
 
     async def close(self) -> None:
         await self._transport.http.aclose()
@@ -130,6 +138,12 @@ class AsyncClient(_Calls[Awaiting]):
 
 def _init_body(**fields: Any) -> dict[str, Any]:
     return validated(InitRequest, given(**fields)).model_dump(mode="json", exclude_unset=True)
+
+
+def _checked_size(body_bytes: int) -> int:
+    if not isinstance(body_bytes, int) or body_bytes <= ENVELOPE_BYTES:
+        raise InvalidRequestError(f"body_bytes must be a whole number above {ENVELOPE_BYTES}.")
+    return body_bytes
 
 
 def _http_options(server: str | None, api_key: str | None, timeout: float) -> dict[str, Any]:
@@ -149,6 +163,6 @@ def _http_options(server: str | None, api_key: str | None, timeout: float) -> di
         "base_url": url,
         "headers": {"Authorization": f"Bearer {key}"},
         "timeout": httpx.Timeout(timeout, connect=min(timeout, 10)),
-        "limits": httpx.Limits(max_connections=None, max_keepalive_connections=64),  # each waiting future holds one
+        "limits": httpx.Limits(max_connections=None, max_keepalive_connections=64),  # each wait holds one
         "trust_env": url.host not in ("127.0.0.1", "::1", "localhost"),  # a proxy has another loopback
     }

@@ -1,7 +1,8 @@
 """How one description of a call serves both the blocking and the asyncio client.
 
 A flow is a generator that does no I/O itself. It yields steps and is sent their results, or thrown their errors:
-a request to send, seconds to sleep, a function that may block, or a lock that only coroutines need to take.
+a request to send, seconds to sleep, a function that may block, or for coroutines only a lock or another coroutine.
+Ctrl-C and a task's cancellation are thrown in too, so that a flow can tidy up before it passes them on.
 """
 
 import asyncio
@@ -13,9 +14,12 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 import httpx
 
+from pissa_serve.clients.sdk.claims import Uncollected
+from pissa_serve.clients.sdk.shared_waits import SharedWaits
+
 T = TypeVar("T")
 P = ParamSpec("P")
-Step = httpx.Request | float | Callable[[], Any] | asyncio.Lock
+Step = httpx.Request | float | Callable[[], Any] | asyncio.Lock | Coroutine[Any, Any, Any]
 Flow = Generator[Step, Any, T]
 
 
@@ -28,11 +32,22 @@ class Retries:
     """Whether the server has ever answered. Until then, silence more likely means a wrong address."""
 
 
-class Blocking:
+class _Connection:
+    """What a client shares with all its handles."""
+
+    def __init__(self, retries: Retries, body_bytes: int, cancel_on_interrupt: bool) -> None:
+        self.retries, self.cancel_on_interrupt = retries, cancel_on_interrupt
+        self.body_bytes = body_bytes
+        """A larger batch is sent in parts. It falls to the server's limit once that has been met."""
+        self.uncollected = Uncollected()
+
+
+class Blocking(_Connection):
     """Runs flows on the calling thread."""
 
-    def __init__(self, http: httpx.Client, retries: Retries) -> None:
-        self.http, self.retries = http, retries
+    def __init__(self, http: httpx.Client, retries: Retries, body_bytes: int, cancel_on_interrupt: bool) -> None:
+        super().__init__(retries, body_bytes, cancel_on_interrupt)
+        self.http = http
 
     def run(self, flow: Flow[T]) -> T:
         try:
@@ -40,7 +55,7 @@ class Blocking:
             while True:
                 try:
                     result = self._take(step)
-                except Exception as error:
+                except (Exception, KeyboardInterrupt) as error:
                     step = flow.throw(error)
                 else:
                     step = flow.send(result)
@@ -52,16 +67,17 @@ class Blocking:
     def _take(self, step: Step) -> Any:
         if isinstance(step, httpx.Request):
             return self.http.send(step)
-        if isinstance(step, asyncio.Lock):
+        if isinstance(step, asyncio.Lock | Coroutine):
             return None
         return step() if callable(step) else time.sleep(step)
 
 
-class Awaiting:
+class Awaiting(_Connection):
     """Runs flows on the event loop."""
 
-    def __init__(self, http: httpx.AsyncClient, retries: Retries) -> None:
-        self.http, self.retries = http, retries
+    def __init__(self, http: httpx.AsyncClient, retries: Retries, body_bytes: int) -> None:
+        super().__init__(retries, body_bytes, cancel_on_interrupt=False)
+        self.http, self.shared_waits = http, SharedWaits()
 
     async def run(self, flow: Flow[T]) -> T:
         try:
@@ -69,7 +85,7 @@ class Awaiting:
             while True:
                 try:
                     result = await self._take(step)
-                except Exception as error:
+                except (Exception, asyncio.CancelledError) as error:
                     step = flow.throw(error)
                 else:
                     step = flow.send(result)
@@ -83,6 +99,8 @@ class Awaiting:
             return await self.http.send(step)
         if isinstance(step, asyncio.Lock):
             return await step.acquire()
+        if isinstance(step, Coroutine):
+            return await step
         return await (asyncio.to_thread(step) if callable(step) else asyncio.sleep(step))
 
 

@@ -1,17 +1,22 @@
 """A request that a pool has accepted."""
 
-import math
-import time
 import uuid
-from typing import Any, Generic
+from collections.abc import Iterable
+from typing import Any, Generic, cast
 
-from pissa_serve.clients.errors import UnavailableError, WaitTimeoutError
-from pissa_serve.clients.schemas.base import Item, Schema
-from pissa_serve.clients.schemas.futures import MAX_WAIT_SECONDS, FutureInfo, Receipt
-from pissa_serve.clients.sdk.exchange import ask, segment
+from pydantic import ValidationError
+
+from pissa_serve.clients.errors import InvalidRequestError, JobCancelledError, PissaError
+from pissa_serve.clients.schemas.base import Answer, Item, Schema
+from pissa_serve.clients.schemas.columns import Scores, StepScores
+from pissa_serve.clients.schemas.futures import Receipt
+from pissa_serve.clients.schemas.training import PassResult, TrainStepResult
+from pissa_serve.clients.sdk.claims import Claim, Ended
+from pissa_serve.clients.sdk.exchange import ask, parse, segment, send_once
 from pissa_serve.clients.sdk.flows import Connected, Flow, Transport, operation
+from pissa_serve.clients.sdk.waiting import look, wait_for
 
-RETRY_SECONDS = 0.5
+_SENT_AS: dict[type[Answer], type[Scores]] = {PassResult: Scores, TrainStepResult: StepScores}
 
 
 class Future(Connected[Transport], Generic[Transport, Item]):
@@ -20,8 +25,10 @@ class Future(Connected[Transport], Generic[Transport, Item]):
     def __init__(self, transport: Transport, receipt: Receipt, result: type[Item]) -> None:
         super().__init__(transport)
         self.id, self.adapter = receipt.id, receipt.adapter
-        self._answer: Any = FutureInfo[result]  # type: ignore[valid-type]
-        self._ended: FutureInfo[Item] | None = None
+        self._answer, self._claim = result, Claim(receipt.id)
+        self._result: Item | None = None
+        self._cancel_path = f"/v1/futures/{segment(receipt.id)}/cancel"
+        transport.uncollected.add(self._claim)
 
     def __repr__(self) -> str:
         return f"Future({self.id!r})"
@@ -29,44 +36,89 @@ class Future(Connected[Transport], Generic[Transport, Item]):
     @operation
     def done(self) -> Flow[bool]:
         """Whether `result` would return or raise at once."""
-        yield from self._look(0, patient=False)
-        return self._ended is not None
+        if not self._claim.ended:
+            yield from look(self._transport, [self._claim], 0)
+        if self._claim.trouble and not self._claim.ended:
+            raise self._claim.trouble
+        return self._claim.ended is not None
 
     @operation
     def result(self, timeout: float | None = None) -> Flow[Item]:
         """Wait for the request, and return its result or raise its error."""
         return self.outcome(timeout)
 
+    @operation
+    def cancel(self) -> Flow[bool]:
+        """True: the request is cancelled and has changed nothing. False: it had ended in another way."""
+        if not self._claim.ended:
+            receipt = yield from ask(self._transport, Receipt, "POST", self._cancel_path, patient=True, protocol=2)
+            self._note(receipt)
+        return self._cancelled
+
     def outcome(self, timeout: float | None = None) -> Flow[Item]:
         """`result`, for other flows."""
-        deadline = math.inf if timeout is None else time.monotonic() + timeout
-        while self._ended is None:
-            try:
-                yield from self._look(deadline - time.monotonic(), patient=timeout is None)
-            except UnavailableError:
-                if timeout is None or time.monotonic() >= deadline:
-                    raise
-                yield RETRY_SECONDS
-            if self._ended is None and time.monotonic() >= deadline:
-                raise WaitTimeoutError(f"{self.id} has not ended after {timeout:g} s.")
-        if self._ended.error:
-            raise self._ended.error.as_error()
-        assert self._ended.result is not None
-        return self._ended.result
+        yield from _wait(self._transport, [self], timeout)
+        return self._read()
 
-    def _look(self, seconds: float, patient: bool) -> Flow[None]:
-        if self._ended is None:
-            wait = max(0, min(seconds, MAX_WAIT_SECONDS, (self._transport.http.timeout.read or math.inf) / 2))
-            path, query = f"/v1/futures/{segment(self.id)}", {"wait": round(wait, 3)}
-            info = yield from ask(self._transport, self._answer, "GET", path, params=query, patient=patient)
-            self._ended = None if info.status == "queued" else info
+    @property
+    def _cancelled(self) -> bool:
+        error = self._claim.ended.error if self._claim.ended else None
+        return error is not None and error.code == JobCancelledError.code
+
+    def _note(self, receipt: Receipt) -> None:
+        """A receipt has all that there is to know of a failure, but lacks a success's result."""
+        if receipt.error:
+            self._claim.ended = Ended(**dict(receipt))
+            self._transport.uncollected.discard(self._claim)
+
+    def _read(self) -> Item:
+        ended = self._claim.ended
+        assert ended is not None
+        if ended.error:
+            raise ended.error.as_error()
+        if self._result is None:
+            try:
+                sent = _SENT_AS.get(self._answer, self._answer).model_validate(ended.result)
+            except ValidationError as cause:
+                raise PissaError(f"{self.id} has a result that this client cannot read.") from cause
+            self._result = cast(Item, sent.as_lists() if isinstance(sent, Scores) else sent)
+        return self._result
+
+
+def results(transport: Transport, futures: Iterable[Future[Any, Item]], timeout: float | None) -> Flow[list[Item]]:
+    futures = list(futures)
+    if not all(isinstance(future, Future) and future._transport is transport for future in futures):
+        raise InvalidRequestError("A client can wait only for futures that it gave out.")
+    yield from _wait(transport, futures, timeout)
+    return [future._read() for future in futures]
 
 
 def submit(
-    transport: Transport, method: str, path: str, request: Schema | None, result: type[Item]
+    transport: Transport, method: str, path: str, request: Schema | None, result: type[Item], protocol: int = 1
 ) -> Flow[Future[Transport, Item]]:
     """The key makes a resend harmless."""
     headers = {"Idempotency-Key": uuid.uuid4().hex, "Content-Type": "application/json"}
-    body = request and request.model_dump_json(exclude_unset=True)
-    receipt = yield from ask(transport, Receipt, method, path, content=body, headers=headers, patient=True)
+    options = {"content": request and request.model_dump_json(exclude_unset=True), "headers": headers}
+    receipt = yield from ask(transport, Receipt, method, path, patient=True, protocol=protocol, **options)
     return Future(transport, receipt, result)
+
+
+def _wait(transport: Transport, futures: list[Future[Any, Any]], timeout: float | None) -> Flow[None]:
+    try:
+        yield from wait_for(transport, [future._claim for future in futures], timeout)
+    except KeyboardInterrupt as interrupt:
+        if transport.cancel_on_interrupt:
+            yield from _cancel_hastily(transport, futures, interrupt)
+        raise
+
+
+def _cancel_hastily(transport: Transport, futures: list[Future[Any, Any]], interrupt: BaseException) -> Flow[None]:
+    """The last first, so that no step runs without the pass before it."""
+    for future in reversed([future for future in futures if not future._claim.ended]):
+        response = yield from send_once(transport, "POST", future._cancel_path)
+        if response is None:
+            interrupt.add_note(f"The server did not answer, so {future.id} may still run.")
+            return
+        if response.is_success:
+            future._note(parse(Receipt, response))
+        interrupt.add_note(f"Cancelled {future.id}." if future._cancelled else f"{future.id} could not be cancelled.")

@@ -1,6 +1,7 @@
 """The clients' calls on pools, adapters and checkpoints."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from pissa_serve.clients.sdk.adapter import Adapter, Stored, origin_fields
 from pissa_serve.clients.sdk.download import download_files
 from pissa_serve.clients.sdk.exchange import ask, given, segment
 from pissa_serve.clients.sdk.flows import Connected, Flow, Transport, operation
-from pissa_serve.clients.sdk.future import submit
+from pissa_serve.clients.sdk.future import Future, results, submit
 from pissa_serve.clients.sdk.init_job import InitJob
 from pissa_serve.clients.sdk.sampler import Sampler
 
@@ -43,6 +44,11 @@ class TrainingCalls(Connected[Transport]):
     def adapter(self, adapter_id: str) -> Adapter[Transport]:
         """A handle on an adapter made earlier. It sends nothing."""
         return Adapter(self._transport, adapter_id)
+
+    @operation
+    def wait(self, futures: Iterable[Future[Any, Any]], timeout: float | None = None) -> Flow[list[Any]]:
+        """Wait until all have ended. Return their results in order, or raise the error of the first that failed."""
+        return results(self._transport, futures, timeout)
 
     @operation
     def list_adapters(self, *, name: str | None = None) -> Flow[list[AdapterInfo]]:
@@ -98,6 +104,12 @@ class TrainingCalls(Connected[Transport]):
     def stop_pool(self, pool_id: str) -> Flow[PoolInfo]:
         """Free its ranks. Its adapters are kept for when it starts again. For the administrator."""
         return ask(self._transport, PoolInfo, "DELETE", f"/v1/pools/{segment(pool_id)}")
+
+    @operation
+    def resume_tenant(self, pool_id: str, tenant: str) -> Flow[PoolInfo]:
+        """End the pause of a tenant whose requests kept restarting the pool. For the administrator."""
+        path = f"/v1/pools/{segment(pool_id)}/pauses/{segment(tenant)}"
+        return ask(self._transport, PoolInfo, "DELETE", path, protocol=2)
 
     def _all(self, answer: type[Page[Item]], path: str, **filters: str | None) -> Flow[list[Item]]:
         items: list[Item] = []

@@ -2,7 +2,7 @@
 
 import { get } from "../api.js";
 import { h } from "../dom.js";
-import { bytes, count, layout } from "../format.js";
+import { bytes, count, layout, moment } from "../format.js";
 import { live } from "../live.js";
 import { alert, badge, card, facts, row, stack, table } from "../parts.js";
 
@@ -12,7 +12,7 @@ export function poolsPage() {
   return stack(h("h1", {}, "Pools"), live(() => get("pools"), draw));
 }
 
-function pool({ name, status, error, settings, adapter_bytes: used, ranks, ...rest }) {
+function pool({ name, status, error, settings, adapter_bytes: used, ranks, paused, ...rest }) {
   const cells = {
     Rank: (each) => each.rank,
     Node: (each) => each.node,
@@ -23,6 +23,7 @@ function pool({ name, status, error, settings, adapter_bytes: used, ranks, ...re
   return card(
     row(h("h2", {}, name), badge(status)),
     error && alert(error.message),
+    ...paused.map(({ tenant, until, reason }) => alert(`${tenant} is paused until ${moment(until)}. ${reason}`)),
     facts({
       Layout: layout(rest.layout),
       Dtype: settings.dtype,

@@ -1,0 +1,66 @@
+"""What a client knows of the requests whose outcomes it may yet be asked for."""
+
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any
+from weakref import WeakValueDictionary
+
+from pissa_serve.clients.errors import PissaError
+from pissa_serve.clients.schemas.futures import Receipt
+
+
+class Ended(Receipt):
+    result: dict[str, Any] | None = None
+
+
+class Claim:
+    """A future's state."""
+
+    def __init__(self, request_id: str) -> None:
+        self.id = request_id
+        self.ended: Ended | None = None
+        self.trouble: PissaError | None = None
+        """Why the last look could not tell whether it has ended."""
+        self.troubled_since: float | None = None
+        self.watchers = 0
+
+    def note(self, trouble: PissaError | None) -> None:
+        self.trouble = trouble
+        self.troubled_since = None if trouble is None else self.troubled_since or time.monotonic()
+
+
+class Uncollected:
+    """Oldest first. A future that its owner has dropped is forgotten, so its result is never fetched."""
+
+    def __init__(self) -> None:
+        self._claims: WeakValueDictionary[str, Claim] = WeakValueDictionary()
+        self._lock = threading.Lock()
+
+    def add(self, claim: Claim) -> None:
+        with self._lock:
+            self._claims[claim.id] = claim
+
+    def discard(self, claim: Claim) -> None:
+        with self._lock:
+            self._claims.pop(claim.id, None)
+
+    def unwatched(self, limit: int) -> list[Claim]:
+        """Those that nobody waits for. Asking for the others too would wake every waiter at each one's end."""
+        with self._lock:
+            return list(islice((claim for claim in self._claims.values() if not claim.watchers), limit))
+
+    @contextmanager
+    def watching(self, claims: Sequence[Claim]) -> Iterator[None]:
+        self._count(claims, 1)
+        try:
+            yield
+        finally:
+            self._count(claims, -1)
+
+    def _count(self, claims: Sequence[Claim], change: int) -> None:
+        with self._lock:
+            for claim in claims:
+                claim.watchers += change
