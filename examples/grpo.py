@@ -68,8 +68,9 @@ def learn(adapter: Adapter, rollouts: list[Rollout], rate: float, kl_weight: flo
         advantages = [rollout.advantage + kl_weight * math.expm1(gap) for gap in gaps]
         batch.append(rollout.datum(logprobs=rollout.logprobs, advantages=advantages, weights=[weight] * len(gaps)))
         kl += weight * sum(math.expm1(gap) - gap for gap in gaps)
-    for future in (adapter.forward_backward(batch, "ppo"), adapter.optim_step(rate, grad_clip_norm=1.0)):
-        future.result()
+    adapter.train_step(
+        batch, "ppo", learning_rate=rate, grad_clip_norm=1.0, strict=True, return_logprobs=False
+    ).result()
     return {"reward": fmean(rollout.reward for rollout in rollouts), "kl": kl}
 
 

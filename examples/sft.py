@@ -33,15 +33,15 @@ def batch_of(tokenizer: Any, problems: list[dict[str, str]]) -> list[Datum]:
 
 def train_step(tenants: dict[str, Adapter], batch: list[Datum], rates: dict[str, float]) -> dict[str, float]:
     """All requests are sent before any is awaited, so that the tenants can share passes over the base."""
-    passes = {name: adapter.forward_backward(batch) for name, adapter in tenants.items()}
-    steps = [adapter.optim_step(rates[name], grad_clip_norm=1.0) for name, adapter in tenants.items()]
-    for step in steps:
-        step.result()
-    return {name: future.result().loss for name, future in passes.items()}
+    settings = {"grad_clip_norm": 1.0, "strict": True, "return_logprobs": False}
+    steps = {
+        name: adapter.train_step(batch, learning_rate=rates[name], **settings) for name, adapter in tenants.items()
+    }
+    return {name: future.result().loss for name, future in steps.items()}
 
 
 def evaluate(tenants: dict[str, Adapter], batch: list[Datum]) -> dict[str, float]:
-    passes = {name: adapter.forward(batch) for name, adapter in tenants.items()}
+    passes = {name: adapter.forward(batch, return_logprobs=False) for name, adapter in tenants.items()}
     return {name: future.result().loss for name, future in passes.items()}
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from pissa_serve.clients.errors import InvalidRequestError, TooLargeError
-from pissa_serve.service.commands.train.settings import Columns
+from pissa_serve.service.commands.train.settings import TextColumns
 
 MAX_FILE_CHARACTERS = 2**31
 MAX_LINE_CHARACTERS = 2**23
@@ -43,7 +43,7 @@ def fault_at(path: Path, line: int, cause: object) -> InvalidRequestError:
     return InvalidRequestError(f"{path}, line {line}: {cause}")
 
 
-def read_chats(path: Path, columns: Columns) -> Iterator[Chat]:
+def read_chats(path: Path, columns: TextColumns) -> Iterator[Chat]:
     found = False
     for number, line in _lines(path):
         try:
@@ -108,7 +108,7 @@ def _parsed(line: str) -> _Object:
     raise InvalidRequestError(f"it is nested more than {MAX_NESTING} deep.")
 
 
-def _chat(number: int, row: _Object, columns: Columns) -> Chat:
+def _chat(number: int, row: _Object, columns: TextColumns) -> Chat:
     fields = row.fields()
     if any(fields.get("tools", ())) or any(fields.get("functions", ())):
         raise InvalidRequestError("tools are not supported.")

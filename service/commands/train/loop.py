@@ -6,18 +6,18 @@ No checkpoint is saved. The server records every request before it answers, so t
 import math
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import Any
 
 from rich import progress as bars
 from rich.console import Console
 
-from pissa_serve.clients.errors import ConflictError, InvalidRequestError
+from pissa_serve.clients.errors import ConflictError, InvalidRequestError, NotFoundError
 from pissa_serve.clients.schemas.lora import LoraSettings
-from pissa_serve.clients.schemas.training import Datum, StepResult
+from pissa_serve.clients.schemas.training import Datum
 from pissa_serve.clients.sdk.adapter import Adapter
 from pissa_serve.clients.sdk.client import Client
 from pissa_serve.clients.sdk.flows import Blocking
-from pissa_serve.clients.sdk.future import Future
 from pissa_serve.service.commands.train.corpus import Corpus, answer_tokens, as_data
 from pissa_serve.service.commands.train.run_folder import RunFolder
 from pissa_serve.service.commands.train.settings import Recipe
@@ -26,15 +26,19 @@ from pissa_serve.service.commands.train.settings import Recipe
 def open_adapter(client: Client, model: str, recipe: Recipe, folder: RunFolder) -> Adapter[Blocking]:
     if found := client.list_adapters(name=folder.adapter_name):
         adapter = client.adapter(found[0].id)
-    elif folder.record.adapter:
+        with suppress(NotFoundError):  # its creation was cancelled, and the pool had not yet come to that
+            return _caught_up(adapter, folder)
+    if folder.record.adapter:
         raise ConflictError(
             f"The run in {folder.path} trained {folder.record.adapter}, which this server does not have for this key. "
             "Continue where the run began, or choose another --output."
         )
-    else:
-        shape = recipe.model_dump(include={*LoraSettings.model_fields, "init", "seed"})
-        adapter = client.create_adapter(model, name=folder.adapter_name, **shape)
-    # Requests run in order, so after this one all that an earlier command sent has ended.
+    shape = recipe.model_dump(include={*LoraSettings.model_fields, "init", "seed"})
+    return _caught_up(client.create_adapter(model, name=folder.adapter_name, **shape), folder)
+
+
+def _caught_up(adapter: Adapter[Blocking], folder: RunFolder) -> Adapter[Blocking]:
+    """Requests run in order, so after this one all that an earlier command sent has ended."""
     adapter.forward([Datum(tokens=[0], targets=[0])]).result()
     folder.update(adapter=adapter.id)
     return adapter
@@ -44,9 +48,11 @@ def fit(adapter: Adapter[Blocking], corpus: Corpus, recipe: Recipe, folder: RunF
     per_epoch = corpus.steps_per_epoch(recipe)
     steps = per_epoch * recipe.epochs
 
-    def apply(done: int) -> Future[Blocking, StepResult]:
-        options = {"weight_decay": recipe.weight_decay, "grad_clip_norm": recipe.grad_clip_norm}
-        return adapter.optim_step(recipe.rate(done, steps), **options)
+    def adam(done: int) -> dict[str, Any]:
+        return {
+            "learning_rate": recipe.rate(done, steps),
+            **recipe.model_dump(include={"weight_decay", "grad_clip_norm"}),
+        }
 
     def evaluate_if_due(done: int) -> None:
         due = done == steps or done % (eval_every or per_epoch) == 0
@@ -56,28 +62,28 @@ def fit(adapter: Adapter[Blocking], corpus: Corpus, recipe: Recipe, folder: RunF
             print(f"Step {done}/{steps}  held-out loss {loss:.4f}", file=sys.stderr)
 
     if (done := adapter.info().step) < steps:
-        # An earlier command may have ended between a batch and its step. With no gradient pending, this does nothing.
-        done = apply(done).result().step
+        # Release 0.1 sent a batch and its step apart, and may have ended between them. Otherwise this does nothing.
+        done = adapter.optim_step(**adam(done)).result().step
     if done:
         print(f"Resuming after step {done} of {steps}.", file=sys.stderr)
     with _progress(done, steps) as show:
         evaluate_if_due(done)
         for batch in corpus.batches(recipe, done):
-            passed = adapter.forward_backward(as_data(batch, 1 / answer_tokens(batch)))
-            stepped = apply(done)
+            data = as_data(batch, 1 / answer_tokens(batch))
+            future = adapter.train_step(data, strict=True, return_logprobs=False, **adam(done))
             try:
-                loss, step = passed.result().loss, stepped.result().step
+                result = future.result()
             except InvalidRequestError as error:
                 raise InvalidRequestError(f"Step {done + 1} failed: {error}") from None
-            if step != done + 1:
+            if (step := result.step) != done + 1:
                 raise ConflictError(f"Something else is training {adapter.id}: it is at step {step}, not {done + 1}.")
-            show(step, f"loss {loss:.4f}  rate {recipe.rate(done, steps):.2e}")
+            show(step, f"loss {result.loss:.4f}  rate {recipe.rate(done, steps):.2e}")
             evaluate_if_due(done := step)
 
 
 def _held_out_loss(adapter: Adapter[Blocking], corpus: Corpus, batch_size: int) -> float:
     batches = (corpus.held_out[start : start + batch_size] for start in range(0, len(corpus.held_out), batch_size))
-    total = math.fsum(adapter.forward(as_data(batch, 1.0)).result().loss for batch in batches)
+    total = math.fsum(adapter.forward(as_data(batch, 1.0), return_logprobs=False).result().loss for batch in batches)
     return total / answer_tokens(corpus.held_out)
 
 

@@ -53,7 +53,7 @@ def private_server(data_dir: Path, pool: PoolRequest) -> Iterator[Client]:
             process.stdin.write(json.dumps(settings).encode() + b"\n")
             process.stdin.flush()
             _await_ready(url, process, log)
-            with Client(url, key, patience=PATIENCE_SECONDS) as client:
+            with Client(url, key, patience=PATIENCE_SECONDS, cancel_on_interrupt=True) as client:
                 yield client
         finally:
             process.terminate()

@@ -32,7 +32,7 @@ def run_training(
 ) -> tuple[Record, bool]:
     """The run's record, and whether this call finished it. Faults in the files are found before a server starts."""
     with ExitStack() as stack:
-        client = stack.enter_context(Client(server)) if server else None
+        client = stack.enter_context(Client(server, cancel_on_interrupt=True)) if server else None
         pool, vocab_size = _find_pool(client, model) if client else _plan_pool(model, pool_options, data.max_tokens)
         folder = stack.enter_context(claim_folder(output))
         corpus = _prepare(data, recipe, pool, vocab_size, folder)

@@ -12,7 +12,7 @@ from pissa_serve.clients.schemas.lora import LoraRank, LoraSettings
 from pissa_serve.clients.schemas.training import MAX_SEQUENCE_TOKENS
 
 
-class Columns(Schema):
+class TextColumns(Schema):
     """Where a line keeps its text. One that is not given is found by its usual names."""
 
     messages_column: Name | None = None
@@ -26,7 +26,7 @@ class Columns(Schema):
         return self
 
 
-class DataSettings(Columns):
+class DataSettings(TextColumns):
     """All that decides which tokens are trained on and which are held out."""
 
     data: Path

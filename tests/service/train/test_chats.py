@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from pissa_serve.clients.errors import InvalidRequestError, TooLargeError
 from pissa_serve.service.commands.train import chats
 from pissa_serve.service.commands.train.chats import Message, read_chats
-from pissa_serve.service.commands.train.settings import Columns
+from pissa_serve.service.commands.train.settings import TextColumns
 
 GOOD = b'{"prompt": "a", "answer": "b"}\n'
 USER, ASSISTANT = {"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}
@@ -23,7 +23,7 @@ def read(tmp_path_factory):
 
     def read(content, **columns):
         path.write_bytes(content if isinstance(content, bytes) else json.dumps(content).encode())
-        return list(read_chats(path, Columns(**columns)))
+        return list(read_chats(path, TextColumns(**columns)))
 
     return read
 
@@ -134,4 +134,4 @@ def test_no_examples(read, tmp_path):
     with pytest.raises(InvalidRequestError, match="holds no examples"):
         read(b"\xef\xbb\xbf\r\n")
     with pytest.raises(InvalidRequestError, match=r"Cannot read .*: Is a directory"):
-        list(read_chats(tmp_path, Columns()))
+        list(read_chats(tmp_path, TextColumns()))
