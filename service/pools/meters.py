@@ -7,6 +7,9 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disa
 
 from pissa_serve.actors.training.orders import StoreStatus
 from pissa_serve.clients.schemas.pools import Tier
+from pissa_serve.service.pools.planning import calls
+from pissa_serve.service.pools.planning.passes import next_piece
+from pissa_serve.service.pools.planning.state import Pool
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
 REGISTRY = CollectorRegistry()
@@ -35,6 +38,20 @@ NO_STORE = StoreStatus({}, {}, {}, {})
 
 def start() -> None:
     _started.set_to_current_time()
+
+
+def observe_call(pool: Pool, call: calls.Call, now: float) -> None:
+    """Before it runs."""
+    if isinstance(call, calls.Train):
+        requests = [queue.requests[0] for queue in call.queues]
+        batch_fill.observe(min(1, sum(next_piece(each).load for each in requests) / pool.capacity.pass_tokens))
+        beginning = [each for each in requests if not (each.results or each.replay)]
+    elif isinstance(call, calls.Generate):
+        beginning = [each for each in call.requests if each.id not in pool.samplings.running]
+    else:
+        return
+    for request in beginning:
+        queue_wait.observe(now - request.arrived)
 
 
 def observe_store(before: StoreStatus, status: StoreStatus) -> None:

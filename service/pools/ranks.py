@@ -1,21 +1,21 @@
 """A pool's ranks, as its coordinator calls them."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import TypeVar
 
 from pissa_serve.actors.launch.placement import group_sizes
 from pissa_serve.actors.launch.rank_group import RankGroup
 from pissa_serve.actors.launch.reservation import release_lasting
 from pissa_serve.actors.storage.store import open_store
+from pissa_serve.actors.training.calls import BeginCreate, Describe, News, RankCall, Reply
 from pissa_serve.clients.errors import PissaError
-from pissa_serve.clients.schemas.manifest import SourceRecord
-from pissa_serve.clients.schemas.pools import Budgets, RankInfo
+from pissa_serve.clients.schemas.pools import RankInfo
 from pissa_serve.service.base.pool_plan import PoolPlan, trainer_settings
-from pissa_serve.service.pools.lanes import Ticket
 from pissa_serve.service.records.tables import PoolRow
 
 SLOW_DEADLINES = 12
 """Starting, decomposing and exporting may take so many times a pass's deadline."""
+Result = TypeVar("Result")
 
 
 def reservation_name(pool: PoolRow) -> str:
@@ -42,8 +42,7 @@ class Ranks:
     ) -> None:
         self.settings = trainer_settings(plan.settings, spill)
         self._deadline = plan.settings.deadline_seconds
-        self.suspects: Sequence[Ticket] = ()
-        """The requests to blame if the ranks are lost now."""
+        self._news: list[News] = []
         open_store(spill).clear()
         self._group = RankGroup(
             self.settings.layout.ranks,
@@ -56,17 +55,24 @@ class Ranks:
             reservation=reservation,
             together=group_sizes(self.settings.layout),
         )
-        self.base: SourceRecord = self.call("base")
-        self.budgets: Budgets = self.call("budgets")
+        self.base, self.budgets = self.send(Describe())
 
-    def call(self, method: str, *args: Any, slow: bool = False) -> Any:
-        """A Trainer method's result. A PissaError is a refusal, after which the ranks are still in step."""
+    def send(self, call: RankCall[Result]) -> Result:
+        """The call's result. A PissaError is a refusal, after which the ranks are still in step."""
+        timeout = self._deadline * (SLOW_DEADLINES if isinstance(call, BeginCreate) else 1)
         try:
-            return self._group.call(method, *args, timeout=self._deadline * (SLOW_DEADLINES if slow else 1))[0]
+            reply: Reply[Result] = self._group.send(call, timeout=timeout)
         except PissaError as error:
-            if self._group.closed:
-                raise RanksLost(error) from error
-            raise
+            raise RanksLost(error) from error
+        self._news.append(reply.news)
+        if isinstance(reply.result, PissaError):
+            raise reply.result
+        return reply.result
+
+    def take_news(self) -> list[News]:
+        """Those that have come with the replies since the last time."""
+        news, self._news = self._news, []
+        return news
 
     def vitals(self) -> tuple[RankInfo, ...]:
         try:

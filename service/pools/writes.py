@@ -1,83 +1,97 @@
-"""Work that goes on beside training. Whatever follows it runs on the coordinator's own thread."""
+"""Where snapshots and checkpoints go, and the records that publish them."""
 
-from collections import deque
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections import Counter
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from datetime import timedelta
 from typing import Any
 
-from pissa_serve.actors.formats.checkpoint_index import CheckpointIndex
-from pissa_serve.actors.storage.store import open_store
+from pissa_serve.actors.formats.checkpoint_index import CHECKPOINT_NAME, CheckpointIndex
+from pissa_serve.actors.storage.store import open_store, record_of
+from pissa_serve.actors.training.calls import BeginSave, Freeze
 from pissa_serve.clients.errors import PissaError
-from pissa_serve.service.pools.lanes import Ticket
+from pissa_serve.service.base.settings import Settings
+from pissa_serve.service.pools.planning import calls
+from pissa_serve.service.pools.planning.adapters import MAX_WRITES
+from pissa_serve.service.pools.planning.state import Request, Start, Write
+from pissa_serve.service.pools.planning.write_outcomes import checkpoint_id
 from pissa_serve.service.pools.ranks import Ranks
-
-MAX_WRITES = 8
-"""Each holds a copy of its adapter in host memory."""
-KEPT_FOR_SNAPSHOTS = 2
-Then = Callable[[CheckpointIndex | PissaError], None]
+from pissa_serve.service.records.journal import Journal
+from pissa_serve.service.records.tables import now
 
 
 class Writes:
-    def __init__(self, ranks: Ranks) -> None:
-        self._ranks = ranks
-        self._writing: deque[tuple[str, Then, Sequence[Ticket]]] = deque()
-        self._jobs: dict[Future[Any], Callable[[Future[Any]], None]] = {}
-        self._cleaner = ThreadPoolExecutor(2)
+    def __init__(self, settings: Settings, ranks: Ranks, journal: Journal) -> None:
+        self._settings, self._ranks, self._journal = settings, ranks, journal
 
-    @property
-    def full(self) -> bool:
-        return len(self._writing) >= MAX_WRITES
+    def begin(self, call: calls.BeginWrite) -> calls.Begun:
+        queue, request = call.queue, call.request
+        if request is None or request.kind != "save":
+            # An adapter has two places. One is written while the record points at the other.
+            places = [f"{self._settings.snapshots(queue.tenant, queue.id)}/{slot}" for slot in "ab"]
+            old = self._journal.adapter(queue.id).snapshot
+            write = Write(queue, request, places[old == places[0]], replaces=old or places[1], seq=queue.applied)
+            self._ranks.send(BeginSave(queue.id, write.weights, optimizer=True))
+            return calls.Begun(write)
+        write = Write(queue, request, self._place(request))
+        self._ranks.send(BeginSave(queue.id, write.weights, request.payload.with_optimizer))
+        if call.freeze:
+            with suppress(PissaError):
+                self._ranks.send(Freeze(queue.id, checkpoint_id(request)))
+                return calls.Begun(write, frozen=checkpoint_id(request))
+        return calls.Begun(write)
 
-    @property
-    def crowded(self) -> bool:
-        """Whether a write that a request asks for must wait."""
-        return self.full or self.suspected or len(self.tickets) >= MAX_WRITES - KEPT_FOR_SNAPSHOTS
-
-    @property
-    def suspected(self) -> bool:
-        """Whether one was under way at a crash before. It goes on alone, so that nobody shares a second blame."""
-        return any(ticket.crashes for ticket in self.tickets)
-
-    @property
-    def tickets(self) -> list[Ticket]:
-        """The requests that the ranks are writing for."""
-        return [ticket for _, _, tickets in self._writing for ticket in tickets]
-
-    @property
-    def busy(self) -> bool:
-        return bool(self._writing or self._jobs)
-
-    def begin(self, adapter: str, location: str, optimizer: bool, then: Then, tickets: Sequence[Ticket]) -> None:
-        """Copy the adapter as it is now. It is free to change when this returns."""
-        try:
-            self._ranks.call("begin_save", adapter, location, optimizer)
-        except PissaError as error:
-            then(error)
+    def publish(self, write: Write, start: Start | None) -> None:
+        index = write.index
+        assert index
+        if write.request and not write.is_snapshot:
+            values = self._checkpoint(write, write.request, index)
+            self._journal.finish_save(write.request, values, write.request.payload.overwrite)
+            return
+        snapshot = {"snapshot": write.location, "size": sum(shard.size for shard in index.shards.values())}
+        if write.request and start:
+            self.confirm(write.request, start, snapshot | {"step": index.step})
         else:
-            self._writing.append((location, then, tickets))
+            self._journal.record_snapshot(write.queue.id, write.queue.tenant, snapshot | {"snapshot_seq": write.seq})
 
-    def after(self, job: Future[Any], then: Callable[[Future[Any]], None]) -> None:
-        self._jobs[job] = then
+    def confirm(self, request: Request, start: Start, snapshot: dict[str, Any]) -> None:
+        """Answer a creation or a load."""
+        shape = {"settings": start.spec.settings.model_dump(), "init": start.spec.init}
+        base = {"fingerprint": self._ranks.base.fingerprint}
+        self._journal.finish_start(request, shape | base | snapshot, start.gradient)
 
-    def clear(self, location: str, then: Callable[[], None] = lambda: None) -> None:
-        """A failure costs only space."""
-        self.after(self._cleaner.submit(lambda: open_store(location).clear()), lambda _: then())
+    def discard_attempts(self, requests: Iterable[Request]) -> None:
+        """Remove what earlier ranks had begun to write for these requests, open uploads included."""
+        places: Counter[str] = Counter()
+        with ThreadPoolExecutor(16) as cleaners:  # a failure costs only space
+            for save in sorted((each for each in requests if each.kind == "save"), key=lambda each: each.seq):
+                places[save.adapter] += not save.cancelled
+                if places[save.adapter] <= 2 * MAX_WRITES:  # later ones cannot have begun
+                    cleaners.submit(open_store(self._place(save)).clear)
 
-    def poll(self) -> None:
-        while self._writing:
-            location, then, self._ranks.suspects = self._writing[0]
-            try:
-                written = self._ranks.call("finish_save", location, False)
-            except PissaError as error:
-                written = error
-            if written is None:
-                break
-            self._writing.popleft()
-            then(written)
-        self._ranks.suspects = ()
-        for job in [job for job in self._jobs if job.done()]:
-            self._jobs.pop(job)(job)
+    def _place(self, save: Request) -> str:
+        return f"{self._settings.home(save.tenant)}/checkpoints/{checkpoint_id(save)}"
 
-    def close(self) -> None:
-        """Waits, since the next ranks may write where a cleaner is at work."""
-        self._cleaner.shutdown(cancel_futures=True)
+    def _checkpoint(self, write: Write, save: Request, index: CheckpointIndex) -> dict[str, Any]:
+        adapter, asked = self._journal.adapter(save.adapter), save.payload
+        files = write.files or {**index.shards, CHECKPOINT_NAME: record_of([index.encode()])}
+        renewed = asked.format == "sampler" and asked.name is None and asked.ttl_seconds is None
+        seconds = self._settings.sampler_seconds if renewed else asked.ttl_seconds
+        return {
+            **{name: getattr(adapter, name) for name in ("tenant", "pool", "dtype", "expert_dtype")},
+            "id": checkpoint_id(save),
+            "location": write.location,
+            "adapter": adapter.id,
+            "name": asked.name,
+            "format": asked.format,
+            "optimizer": asked.with_optimizer,
+            "labels": asked.metadata,
+            "settings": index.settings.model_dump(),
+            "init": index.init,
+            "step": index.step,
+            "files": {name: {"size": file.size, "sha256": file.sha256} for name, file in files.items()},
+            "size": sum(file.size for file in files.values()),
+            "expires": now() + timedelta(seconds=seconds) if seconds else None,
+            "renewed": renewed,
+        }

@@ -7,15 +7,19 @@ from sqlalchemy import delete, insert, select
 from sqlalchemy.orm import Session
 
 from pissa_serve.clients.schemas.adapters import History, StepRecord
+from pissa_serve.service.records.entries import Ending
 from pissa_serve.service.records.tables import PointRow
 
 KEPT_REQUESTS = 20_000
 _BLANK = dict.fromkeys(("loss", "weight", "step", "grad_norm"))
+_ADD = insert(PointRow)
 
 
-def add(session: Session, adapter_id: str, seq: int, point: dict[str, Any]) -> None:
-    """A pass gives `loss` and `weight`, and a step `step` and `grad_norm`. Any other point drops the gradient."""
-    session.connection().execute(insert(PointRow), {"adapter": adapter_id, "seq": seq, **_BLANK, **point})
+def add(session: Session, endings: Iterable[Ending]) -> None:
+    """A pass gives `loss` and `weight`, a step `step` and `grad_norm`. A point with neither drops the gradient."""
+    rows = [{"adapter": e.request.adapter, "seq": e.request.seq, **_BLANK, **(e.point or {})} for e in endings]
+    if rows:
+        session.connection().execute(_ADD, rows)
 
 
 def trim(session: Session, adapter_id: str, latest: int | None = None) -> None:
@@ -36,7 +40,8 @@ def fold(points: Iterable[Any]) -> History:
     for point in points:
         if point.loss is not None:
             loss, weight = loss + point.loss, weight + point.weight
-            continue
+            if point.step is None:
+                continue
         if point.grad_norm is not None and point.step > reached:
             steps.append(StepRecord(step=point.step, loss=loss / weight if weight else None, grad_norm=point.grad_norm))
         reached = reached if point.step is None else point.step

@@ -1,124 +1,107 @@
 """The log as a coordinator reads and writes it. Every write can be repeated, so each is retried until it succeeds."""
 
 import time
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from sqlalchemy import ColumnElement, bindparam, exists, select, update
+from sqlalchemy import ColumnElement, Row, Select, exists, select, update
 from sqlalchemy.exc import OperationalError
 from sqlalchemy.orm import Session
 
-from pissa_serve.clients.errors import ConflictError, NotFoundError, PissaError
-from pissa_serve.clients.schemas.base import Answer
-from pissa_serve.clients.schemas.problems import Problem
+from pissa_serve.clients.errors import ConflictError, JobCancelledError, NotFoundError, PissaError
 from pissa_serve.service.base.logs import about, logger
-from pissa_serve.service.base.redaction import redact
 from pissa_serve.service.base.settings import Settings
-from pissa_serve.service.pools.lanes import Lane, Ticket
-from pissa_serve.service.records import history, quotas, usage
+from pissa_serve.service.records import history, pauses, quotas
 from pissa_serve.service.records.database import Database
-from pissa_serve.service.records.payloads import PAYLOADS
+from pissa_serve.service.records.endings import answer_values, was_cancelled, write_endings
+from pissa_serve.service.records.entries import Ending, Gradient, Logged, Standing
+from pissa_serve.service.records.notices import Ended
 from pissa_serve.service.records.tables import AdapterRow, CheckpointRow, PoolRow, RequestRow, now
 from pissa_serve.service.records.views import adapter_info, checkpoint_info
 
 BATCH = 500
+"""Ids in one query."""
 Result = TypeVar("Result")
-_ANSWER = update(RequestRow).where(RequestRow.id == bindparam("request"), RequestRow.status == "queued")
-_ADVANCE = update(AdapterRow).where(AdapterRow.id == bindparam("adapter"), AdapterRow.position < bindparam("seq"))
-
-
-@dataclass(frozen=True)
-class Outcome:
-    ticket: Ticket
-    result: Answer | PissaError | None
-    changed: bool = False
-    """Whether rebuilding the adapter needs it."""
-    adapter: dict[str, Any] | None = None
-    """New values for the adapter's record."""
-    point: dict[str, Any] | None = None
-    """For the adapter's history."""
-    used: dict[str, int] | None = None
-    """For the tenant's usage."""
+_OPEN = RequestRow.status.in_(("queued", "cancelled"))
+_LOGGED = select(
+    *(getattr(RequestRow, name) for name in ("id", "tenant", "adapter", "seq", "kind", "tokens", "status", "replay")),
+    RequestRow.crashes,
+    RequestRow.shared_crashes,
+).order_by(RequestRow.number)
 
 
 class Journal:
-    def __init__(self, settings: Settings, database: Database, pool: PoolRow, ended: Callable[[str], None]) -> None:
-        self._settings, self._database, self._pool, self._ended = settings, database, pool, ended
-        self._queued = RequestRow.status == "queued", RequestRow.pool == pool.id
+    def __init__(
+        self, settings: Settings, database: Database, pool: PoolRow, publish: Callable[[Sequence[Ended]], None]
+    ) -> None:
+        self._settings, self._database, self._pool, self._publish = settings, database, pool, publish
         self._current = exists().where(PoolRow.id == pool.id, PoolRow.generation == pool.generation)
         """What was accepted after the pool was started anew is for the next coordinator."""
-        self.open: set[str] = set()
-        """The requests that have been handed out and have no outcome yet."""
 
-    def take(self, announced: Collection[str] | None = None) -> list[Ticket]:
-        """These requests, or all that are queued, unless they have been taken before."""
-        if announced is None:
-            query = select(RequestRow.id).where(*self._queued).order_by(RequestRow.number)
-            announced = self._retried(lambda session: session.scalars(query).all())
-        new = [each for each in dict.fromkeys(announced) if each not in self.open]
-        batches = (new[start : start + BATCH] for start in range(0, len(new), BATCH))
-        tickets = [ticket for batch in batches for ticket in self._tickets(RequestRow.id.in_(batch), self._current)]
-        tickets = [ticket for ticket in tickets if not ticket.replay]
-        self.open.update(ticket.id for ticket in tickets)
-        return tickets
+    def open_requests(self) -> dict[str, bool]:
+        """The ids of those whose turn has yet to come, oldest first, and whether each has been cancelled."""
+        query = select(RequestRow.id, RequestRow.status).where(_OPEN, RequestRow.pool == self._pool.id)
+        return {row.id: row.status == "cancelled" for row in self._rows(query.order_by(RequestRow.number))}
 
-    def to_replay(self, adapter_id: str) -> list[Ticket]:
-        return self._tickets(RequestRow.adapter == adapter_id, RequestRow.replay)
+    def requests(self, ids: Sequence[str]) -> list[Logged]:
+        """Those among them whose turn has yet to come."""
+        return list(map(_logged, self._among(_LOGGED.where(_OPEN, self._current), RequestRow.id, ids)))
 
-    def payload(self, ticket: Ticket) -> Any:
-        query = select(RequestRow.payload).where(RequestRow.id == ticket.id)
-        return PAYLOADS[ticket.kind].model_validate_json(self._retried(lambda session: session.scalar(query)) or b"")
+    def to_replay(self, adapter_id: str) -> list[Logged]:
+        return list(map(_logged, self._rows(_LOGGED.where(RequestRow.adapter == adapter_id, RequestRow.replay))))
+
+    def payloads(self, ids: Sequence[str]) -> dict[str, bytes]:
+        """A request that has been cancelled has none."""
+        query = select(RequestRow.id, RequestRow.payload).where(RequestRow.payload.is_not(None))
+        return {row.id: row.payload for row in self._among(query, RequestRow.id, ids)}
+
+    def standings(self, adapter_ids: Sequence[str]) -> dict[str, Standing]:
+        query = select(AdapterRow.id, AdapterRow.position, AdapterRow.pending_passes, AdapterRow.missing_pass)
+        rows = self._among(query, AdapterRow.id, adapter_ids)
+        return {row.id: Standing(row.position, Gradient(row.pending_passes, row.missing_pass)) for row in rows}
 
     def adapter(self, adapter_id: str) -> AdapterRow:
         return self._retried(lambda session: _adapter(session, adapter_id))
 
-    def finish(self, outcomes: Iterable[Outcome]) -> None:
-        """One commit for all. A replayed request keeps its first answer."""
-        fresh = [outcome for outcome in outcomes if not outcome.ticket.replay]
+    def paused_tenants(self) -> set[str]:
+        return {pause.tenant for pause in self._retried(lambda session: pauses.in_force(session, self._pool.id))}
 
-        def write(session: Session) -> None:
-            used: dict[str, Counter[str]] = defaultdict(Counter)
-            for outcome in fresh:
-                if _finish(session, outcome) and outcome.used:
-                    used[outcome.ticket.tenant].update(outcome.used)
-            for tenant, amounts in used.items():
-                usage.add(session, tenant, self._pool.id, amounts)
+    def finish(self, endings: Sequence[Ending]) -> set[str]:
+        """One commit for all. Gives the ids of those that had been cancelled meanwhile."""
+        ended = self._retried(lambda session: write_endings(session, self._pool.id, endings))
+        self._publish(ended)
+        for ending in endings:
+            if isinstance(ending.result, PissaError):
+                with about(tenant=ending.request.tenant, future=ending.request.id):
+                    logger.warning("A request failed: %s", ending.result)
+        return {each.id for each in ended if was_cancelled(each)}
 
-        self._conclude([outcome.ticket for outcome in fresh], write)
-        for outcome in fresh:
-            if isinstance(outcome.result, PissaError):
-                with about(tenant=outcome.ticket.tenant, future=outcome.ticket.id):
-                    logger.warning("A request failed: %s", outcome.result)
-
-    def reserve(self, lane: Lane, size: int) -> None:
+    def reserve(self, request: Logged, size: int) -> None:
         """Count an adapter's snapshot before there is one. Raises if the tenant has no room."""
 
         def write(session: Session) -> None:
-            quotas.check_storage(session, self._settings, lane.tenant, size)
-            _change_adapter(session, lane.id, {"size": size})
+            quotas.check_storage(session, self._settings, request.tenant, size)
+            _change_adapter(session, request.adapter, {"size": size})
 
-        self._retried(write, lock=lane.tenant)
+        self._retried(write, lock=request.tenant)
 
-    def finish_start(self, ticket: Ticket, values: dict[str, Any]) -> None:
-        """A creation or a load, whose state is now in the adapter's seed or snapshot."""
+    def finish_start(self, request: Logged, values: dict[str, Any], gradient: Gradient) -> None:
+        """A creation or a load, whose state is now in the adapter's seed or snapshot. Raises if it was cancelled."""
 
-        def write(session: Session) -> None:
-            _change_adapter(session, ticket.adapter, values | {"position": ticket.seq, "snapshot_seq": ticket.seq})
-            row = _adapter(session, ticket.adapter)
+        def write(session: Session) -> Ending:
+            _change_adapter(session, request.adapter, values | {"snapshot_seq": request.seq})
+            row = _adapter(session, request.adapter)
             row.status = "ready" if row.status == "creating" else row.status
-            _finish(session, Outcome(ticket, adapter_info(row, self._pool.name, "device"), point={"step": row.step}))
+            info = adapter_info(row, self._pool.name, "device")
+            return Ending(request, info, gradient=gradient, point={"step": row.step})
 
-        self._conclude([ticket], write, lock=ticket.tenant)
+        self._finish_with(request, write)
 
-    def finish_save(self, ticket: Ticket, values: dict[str, Any], overwrite: bool) -> None:
-        """Raises, and records nothing, if the name is taken or the tenant has no room."""
+    def finish_save(self, request: Logged, values: dict[str, Any], overwrite: bool) -> None:
+        """Raises, and records nothing, if it was cancelled, the name is taken or the tenant has no room."""
 
-        def write(session: Session) -> None:
-            if session.scalar(select(CheckpointRow.id).where(CheckpointRow.id == values["id"])):
-                return
+        def write(session: Session) -> Ending:
             row = CheckpointRow(**values, created=now())
             namesakes = select(CheckpointRow).filter_by(adapter=row.adapter, format=row.format, name=row.name)
             for old in session.scalars(namesakes.where(CheckpointRow.kept())).all() if row.name else ():
@@ -127,51 +110,66 @@ class Journal:
                 old.expires = now()
             quotas.check_storage(session, self._settings, row.tenant, row.size)
             session.add(row)
-            _finish(session, Outcome(ticket, checkpoint_info(row, self._pool.name)))
+            return Ending(request, checkpoint_info(row, self._pool.name))
 
-        self._conclude([ticket], write, lock=ticket.tenant)
+        self._finish_with(request, write)
 
-    def end_adapter(self, lane: Lane, error: PissaError | None = None) -> None:
-        self._conclude(lane.tickets, lambda s: end_adapter(s, lane.id, self._pool.name, error), lock=lane.tenant)
+    def end_adapter(self, adapter_id: str, tenant: str, error: PissaError | None) -> None:
+        ids = self._retried(lambda session: end_adapter(session, adapter_id, self._pool.name, error), lock=tenant)
+        self._publish([Ended(each) for each in ids])
 
-    def record_snapshot(self, lane: Lane, values: dict[str, Any]) -> None:
-        self._retried(lambda session: _change_adapter(session, lane.id, values), lock=lane.tenant)
+    def record_snapshot(self, adapter_id: str, tenant: str, values: dict[str, Any]) -> None:
+        self._retried(lambda session: _change_adapter(session, adapter_id, values), lock=tenant)
 
-    def close_gap(self, lane: Lane) -> None:
-        """Give up on the numbers before the lane's first request, unless one of them has just been accepted."""
-        last = lane.tickets[0].seq - 1
-        within = RequestRow.adapter == lane.id, RequestRow.seq > lane.position, RequestRow.seq <= last
+    def close_gap(self, after: int, following: Logged) -> bool:
+        """Give up on the numbers in between. False if one of them has just been accepted."""
+        last = following.seq - 1
+        within = RequestRow.adapter == following.adapter, RequestRow.seq > after, RequestRow.seq <= last
 
         def write(session: Session) -> bool:
             if empty := session.scalar(select(RequestRow.id).where(*within).limit(1)) is None:
-                _change_adapter(session, lane.id, {"position": last})
+                _change_adapter(session, following.adapter, {"position": last, "missing_pass": True})
             return empty
 
-        if self._retried(write, lock=lane.tenant):
-            lane.position = last
+        return self._retried(write, lock=following.tenant)
 
-    def blame(self, tickets: Sequence[Ticket]) -> None:
-        def write(session: Session) -> None:
-            for ticket in tickets:
-                session.execute(update(RequestRow).where(RequestRow.id == ticket.id).values(crashes=ticket.crashes + 1))
+    def blame(self, requests: Sequence[Logged], cause: str) -> None:
+        """The ranks were lost while exactly these ran."""
 
-        self._retried(write)
+        def write_alone(session: Session) -> None:
+            [request] = requests
+            session.execute(update(RequestRow).where(RequestRow.id == request.id).values(crashes=request.crashes + 1))
+            # It explains the crashes that it shared, so the others need no longer run alone.
+            suspected = _OPEN, RequestRow.pool == self._pool.id, RequestRow.shared_crashes > 0
+            session.execute(update(RequestRow).where(*suspected).values(shared_crashes=0))
+            pauses.pause_if_due(session, self._pool.id, request, cause)
 
-    def _tickets(self, *rules: ColumnElement[bool] | Any) -> list[Ticket]:
-        names = ("id", "tenant", "adapter", "seq", "kind", "tokens", "crashes", "replay")
-        query = select(*(getattr(RequestRow, name) for name in names)).order_by(RequestRow.number)
-        query = query.where(*rules, (RequestRow.status == "queued") | RequestRow.replay)
-        rows = self._retried(lambda session: session.execute(query).all())
-        return [
-            Ticket(r.id, r.tenant, r.adapter or "", r.seq or 0, r.kind, r.tokens, r.crashes, r.replay) for r in rows
-        ]
+        def write_shared(session: Session) -> None:
+            for request in requests:
+                row = update(RequestRow).where(RequestRow.id == request.id)
+                session.execute(row.values(shared_crashes=request.shared_crashes + 1))
 
-    def _conclude(self, tickets: Sequence[Ticket], write: Callable[[Session], None], lock: str = "") -> None:
-        if tickets:
-            self._retried(write, lock)
-        for ticket in tickets:
-            self.open.discard(ticket.id)
-            self._ended(ticket.id)
+        self._retried(write_alone if len(requests) == 1 else write_shared)
+
+    def _finish_with(self, request: Logged, write: Callable[[Session], Ending]) -> None:
+        """Its other changes and its ending are one transaction, for which a cancel must wait."""
+
+        def write_all(session: Session) -> list[Ended]:
+            status = session.scalar(select(RequestRow.status).where(RequestRow.id == request.id).with_for_update())
+            if status == "succeeded":  # an earlier attempt of this commit
+                return [Ended(request.id)]
+            if status != "queued":
+                raise JobCancelledError("The request was cancelled.")
+            return write_endings(session, self._pool.id, [write(session)])
+
+        self._publish(self._retried(write_all, lock=request.tenant))
+
+    def _among(self, query: Select[Any], column: Any, ids: Sequence[str]) -> list[Row[Any]]:
+        batches = (ids[start : start + BATCH] for start in range(0, len(ids), BATCH))
+        return [row for batch in batches for row in self._rows(query.where(column.in_(batch)))]
+
+    def _rows(self, query: Select[Any]) -> Sequence[Row[Any]]:
+        return self._retried(lambda session: session.connection().execute(query).all())
 
     def _retried(self, action: Callable[[Session], Result], lock: str = "") -> Result:
         while True:
@@ -186,40 +184,30 @@ class Journal:
                 time.sleep(1)
 
 
-def end_adapter(session: Session, adapter_id: str, model: str, error: PissaError | None = None) -> None:
-    """Mark it deleted and answer all that it has queued. `error` is why it could not be created."""
+def end_adapter(session: Session, adapter_id: str, model: str, error: PissaError | None = None) -> Collection[str]:
+    """Mark it deleted, answer all that it has queued and give their ids. `error` is why it could not be created."""
+    own = RequestRow.adapter == adapter_id
+    ids = session.scalars(select(RequestRow.id).where(own, _OPEN).with_for_update()).all()
     row = _adapter(session, adapter_id)
     row.status, row.name = "deleted", None
-    queued = update(RequestRow).where(RequestRow.adapter == adapter_id, RequestRow.status == "queued")
-    session.execute(queued.where(RequestRow.kind == "delete").values(_ending(adapter_info(row, model))))
-    session.execute(queued.values(_ending(error or NotFoundError(f"The adapter {adapter_id} was deleted."))))
+    queued = update(RequestRow).where(own, RequestRow.status == "queued")
+    deleted, gone = adapter_info(row, model), error or NotFoundError(f"The adapter {adapter_id} was deleted.")
+    session.execute(queued.where(RequestRow.kind == "delete").values(answer_values(deleted, False, now())))
+    session.execute(queued.values(answer_values(gone, False, now())))
+    session.execute(update(RequestRow).where(own, RequestRow.status == "cancelled").values(status="failed"))
     _trim(session, adapter_id)
     history.trim(session, adapter_id)
+    return ids
+
+
+def _logged(row: Row[Any]) -> Logged:
+    values = row._asdict() | {"adapter": row.adapter or "", "seq": row.seq or 0}
+    status = values.pop("status")
+    return Logged(**values, cancelled=status == "cancelled", failed=status == "failed")
 
 
 def _adapter(session: Session, adapter_id: str) -> AdapterRow:
     return session.scalars(select(AdapterRow).where(AdapterRow.id == adapter_id)).one()
-
-
-def _ending(result: Answer | PissaError | None, changed: bool = False) -> dict[str, Any]:
-    values = {"finished": now(), "replay": True} if changed else {"finished": now(), "payload": None}
-    if isinstance(result, PissaError):
-        problem = Problem(code=result.code, message=redact(Problem.of(result).message))
-        return values | {"status": "failed", "error": problem.model_dump()}
-    return values | {"status": "succeeded", "result": result and result.model_dump_json().encode()}
-
-
-def _finish(session: Session, outcome: Outcome) -> bool:
-    """False if the request had its answer already."""
-    ticket, connection = outcome.ticket, session.connection()
-    if not connection.execute(_ANSWER, {"request": ticket.id, **_ending(outcome.result, outcome.changed)}).rowcount:
-        return False
-    if ticket.adapter:
-        values = {"adapter": ticket.adapter, "seq": ticket.seq, "position": ticket.seq, **(outcome.adapter or {})}
-        connection.execute(_ADVANCE, values)
-    if outcome.point is not None:
-        history.add(session, ticket.adapter, ticket.seq, outcome.point)
-    return True
 
 
 def _change_adapter(session: Session, adapter_id: str, values: dict[str, Any]) -> None:

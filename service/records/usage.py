@@ -22,8 +22,13 @@ _ADD = text(
 
 
 def add(session: Session, tenant: str, pool: str, amounts: Mapping[str, float]) -> None:
-    key = {"tenant": tenant, "pool": pool, "day": now().date().isoformat()}
-    session.connection().execute(_ADD, {**key, **dict.fromkeys(_METERS, 0), **amounts})
+    add_all(session, pool, {tenant: amounts})
+
+
+def add_all(session: Session, pool: str, by_tenant: Mapping[str, Mapping[str, float]]) -> None:
+    blank = {"pool": pool, "day": now().date().isoformat(), **dict.fromkeys(_METERS, 0)}
+    if rows := [{**blank, "tenant": tenant, **amounts} for tenant, amounts in by_tenant.items()]:
+        session.connection().execute(_ADD, rows)
 
 
 def totals(session: Session, by: Any, *rules: ColumnElement[bool]) -> dict[str, Work]:

@@ -1,4 +1,4 @@
-"""Decides whose work goes into the next pass. Plain Python: no tensors, no clock, no Ray."""
+"""Decides whose work goes into the next pass."""
 
 import heapq
 from collections import defaultdict, deque
@@ -18,7 +18,8 @@ class Candidate(Generic[Item]):
     tenant: str
     kind: str
     """Only work of one kind shares a pass."""
-    tokens: int
+    load: int
+    """The room that it takes, in tokens."""
     alone: bool = False
 
 
@@ -42,8 +43,6 @@ class Scheduler:
         queues: dict[str, deque[Candidate[Item]]] = defaultdict(deque)
         for candidate in candidates:
             queues[candidate.tenant].append(candidate)
-        least = min(map(self.lead, queues), default=0)
-        self._leads = {tenant: lead - least for tenant, lead in self._leads.items() if lead > least}
         turns = [(self.lead(tenant), order, tenant) for order, tenant in enumerate(queues)]
         heapq.heapify(turns)
         chosen: list[Candidate[Item]] = []
@@ -51,15 +50,17 @@ class Scheduler:
         while turns and room > 0 and not (chosen and chosen[0].alone):
             lead, order, tenant = heapq.heappop(turns)
             candidate = queues[tenant].popleft()
-            if not chosen or (candidate.kind == chosen[0].kind and candidate.tokens <= room and not candidate.alone):
+            if not chosen or (candidate.kind == chosen[0].kind and candidate.load <= room and not candidate.alone):
                 chosen.append(candidate)
-                room, lead = room - candidate.tokens, lead + candidate.tokens
+                room, lead = room - candidate.load, lead + candidate.load
             if queues[tenant]:
                 heapq.heappush(turns, (lead, order, tenant))
         return chosen
 
-    def charge(self, leader: str, tokens: Mapping[str, int], passes: int = 1) -> None:
+    def charge(self, leader: str, tokens: Mapping[str, int], waiting: Iterable[str], passes: int = 1) -> None:
         """Count what each tenant was served. The leader pays at least the least charge, whoever rode along."""
+        least = min(map(self.lead, waiting))
+        self._leads = {tenant: lead - least for tenant, lead in self._leads.items() if lead > least}
         for tenant in {leader, *tokens}:
             cost = max(tokens.get(tenant, 0), passes * LEAST_CHARGE * (tenant == leader))
             self._leads[tenant] = min(self.lead(tenant) + cost, max(cost, 2 * self.pass_tokens))

@@ -1,0 +1,84 @@
+"""Finds out what the ranks' copy of an adapter or a sampler is made from. It reads the store, and so runs as a job."""
+
+from dataclasses import replace
+
+from pissa_serve.actors.adapters.peft_import import read_peft_adapter
+from pissa_serve.actors.adapters.spec import AdapterSpec, FromCheckpoint, FromPeft
+from pissa_serve.actors.formats.checkpoint_index import read_index
+from pissa_serve.actors.formats.projection import select_projections
+from pissa_serve.actors.models.architecture import Architecture
+from pissa_serve.actors.storage.store import open_store
+from pissa_serve.clients.errors import ArtifactError
+from pissa_serve.clients.schemas.lora import LoraSettings
+from pissa_serve.clients.schemas.manifest import SourceRecord
+from pissa_serve.service.pools.planning.state import STARTS, Request, Start
+from pissa_serve.service.records.entries import Gradient
+from pissa_serve.service.records.journal import Journal
+from pissa_serve.service.records.payloads import Frozen, Source
+from pissa_serve.service.records.tables import AdapterRow
+
+
+class Starts:
+    def __init__(self, architecture: Architecture, base: SourceRecord, journal: Journal) -> None:
+        self._architecture, self._base, self._journal = architecture, base, journal
+
+    def find(self, request: Request) -> Start:
+        if request.kind == "sample":
+            return _sampler(request.payload.frozen)
+        row = self._journal.adapter(request.adapter)
+        if request.kind not in STARTS:
+            return self._as_it_was(row)
+        start = self._stored(row, request.payload) if request.payload.location else Start(_spec(row), None)
+        if not row.size:
+            self._journal.reserve(request, self._snapshot_bytes(start.spec))
+        return replace(start, seq=request.seq)
+
+    def _as_it_was(self, row: AdapterRow) -> Start:
+        """From its snapshot or seed, with what has changed it since."""
+        if row.fingerprint != self._base.fingerprint:
+            raise ArtifactError(
+                f"The adapter was made for other weights ({(row.fingerprint or '')[:12]}) than {self._base.model} "
+                f"now has ({self._base.fingerprint[:12]}). It is kept: start the pool on the earlier model or revision."
+            )
+        origin = FromCheckpoint(row.snapshot) if row.snapshot else None
+        return Start(_spec(row), origin, row.snapshot_seq, tuple(self._journal.to_replay(row.id)))
+
+    def _stored(self, row: AdapterRow, source: Source) -> Start:
+        store = open_store(source.location or "")
+        if source.peft:
+            settings = read_peft_adapter(store, self._architecture, self._base).settings
+            start = Start(AdapterSpec(settings, "lora"), FromPeft(store.location))
+        else:
+            index = read_index(store)
+            optimizer = "exp_avg" in index.kinds if source.optimizer is None else source.optimizer
+            pending = Gradient(passes=int(optimizer and "grad" in index.kinds))  # a checkpoint keeps no count
+            spec, origin = AdapterSpec(index.settings, index.init), FromCheckpoint(store.location, optimizer)
+            start = Start(spec, origin, gradient=pending)
+        if row.settings and self._shape(_spec(row)) != self._shape(start.spec):
+            raise ArtifactError(
+                f"The weights at {store.location} differ from this adapter in init, rank, scale or targets. "
+                "Create a new adapter from them."
+            )
+        return replace(start, spec=replace(start.spec, seed=row.seed, dtype=row.dtype, expert_dtype=row.expert_dtype))
+
+    def _snapshot_bytes(self, spec: AdapterSpec) -> int:
+        targeted = select_projections(self._architecture.projections, spec.settings)
+        parameters = sum(p.rank_under(spec.settings) * (p.in_features + p.out_features) for p in targeted)
+        return 4 * parameters * len(spec.kinds)
+
+    def _shape(self, spec: AdapterSpec) -> object:
+        """The same for all spellings of the same settings."""
+        targeted = select_projections(self._architecture.projections, spec.settings)
+        return spec.init, spec.settings.scale, [(p.name, p.rank_under(spec.settings)) for p in targeted]
+
+
+def _sampler(frozen: Frozen) -> Start:
+    index = read_index(open_store(frozen.location))
+    spec = AdapterSpec(index.settings, index.init, dtype=frozen.dtype, expert_dtype=frozen.expert_dtype)
+    return Start(spec, FromCheckpoint(frozen.location, False))
+
+
+def _spec(row: AdapterRow) -> AdapterSpec:
+    return AdapterSpec(
+        LoraSettings.model_validate(row.settings), row.init or "lora", row.seed, row.dtype, row.expert_dtype
+    )
