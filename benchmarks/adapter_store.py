@@ -1,4 +1,4 @@
-"""The adapter store: 1,000 tenants within a memory budget, the cost of a swap, and the cost of a new tenant.
+"""The adapter store: 1,000 adapters within a memory budget, the cost of a swap, and the cost of a new adapter.
 
 python -m benchmarks.adapter_store
 torchrun --nproc-per-node 1 -m benchmarks.adapter_store
@@ -24,8 +24,8 @@ TINY = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 256, "num_hi
 SPECS = {init: AdapterSpec(LoraSettings(rank=16), init) for init in ("lora", "pissa")}
 
 
-def many_tenants() -> None:
-    """Every tenant is created and trained, then trained again after all the others have pushed it out."""
+def many_adapters() -> None:
+    """Every adapter is created and trained, then trained again after all the others have pushed it out."""
     data, rows = random_batch(1, 32, TINY["vocab_size"]), []
     with tempfile.TemporaryDirectory() as model:
         AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **TINY)).save_pretrained(model)
@@ -60,8 +60,8 @@ def many_tenants() -> None:
                 )
                 for name in names:
                     trainer.delete(name)
-    header = ["Tenants", "Device / host / storage", "State", "Peak growth", "Time per tenant", "Loss against alone"]
-    print_table("Tenants of a tiny model in 32 MiB of device and 64 MiB of host memory", header, rows)
+    header = ["Adapters", "Device / host / storage", "State", "Peak growth", "Time per adapter", "Loss against alone"]
+    print_table("Adapters of a tiny model in 32 MiB of device and 64 MiB of host memory", header, rows)
 
 
 def swaps_and_creation() -> None:
@@ -91,7 +91,7 @@ def swaps_and_creation() -> None:
             21,
         )
     pairs = [
-        ("Creating a PiSSA tenant on a warm pool", creating["pissa"], "a LoRA tenant", creating["lora"]),
+        ("Creating a PiSSA adapter on a warm pool", creating["pissa"], "a LoRA adapter", creating["lora"]),
         (f"Swapping {4 * elements / MIB:.0f} MiB out and in", swapping["swap"], "a copy each way", swapping["copy"]),
     ]
     rows = [[work, f"{1000 * a:.0f} ms", peer, f"{1000 * b:.0f} ms", f"{a / b:.2f}×"] for work, a, peer, b in pairs]
@@ -99,5 +99,5 @@ def swaps_and_creation() -> None:
 
 
 if __name__ == "__main__":
-    many_tenants()
+    many_adapters()
     swaps_and_creation()

@@ -13,10 +13,14 @@ import torch.distributed as dist
 from pissa_serve.actors.formats.source import resolve_source
 from pissa_serve.actors.kernels.cpu_products import EMULATED
 from pissa_serve.actors.models.families import read_architecture
+from pissa_serve.actors.sampling.orders import SampleWork
+from pissa_serve.actors.training.calls import BeginSave, Poll, RankCall, RunPass, Sample
 from pissa_serve.actors.training.orders import TrainerSettings, Work
 from pissa_serve.actors.training.trainer import Trainer
 from pissa_serve.clients.errors import PissaError
+from pissa_serve.clients.schemas.columns import Columns
 from pissa_serve.clients.schemas.layout import Layout
+from pissa_serve.clients.schemas.sampling import SampleResult
 from pissa_serve.clients.schemas.training import AdamSettings, Datum, Loss
 
 DEFAULT_DTYPE = "float32" if torch.bfloat16 in EMULATED and not torch.cuda.is_available() else "bfloat16"
@@ -41,26 +45,40 @@ def local_trainer(model: str, dtype: str, **settings: Any) -> Iterator[Trainer]:
     source = resolve_source(model)
     with tempfile.TemporaryDirectory() as spill:
         chosen = TrainerSettings(Layout(ranks=dist.get_world_size()), dtype, 2048, spill, **settings)
-        yield Trainer(source, read_architecture(source.config, source.shapes), chosen)
+        trainer = Trainer(source, read_architecture(source.config, source.shapes), chosen)
+        yield trainer
+        trainer.store.spills.flush()
+
+
+def ask(trainer: Trainer, call: RankCall[Result]) -> Result:
+    return succeeded(trainer.handle(call).result)
 
 
 def step_together(trainer: Trainer, names: list[str], data: list[Datum]) -> list[float]:
-    """One pass and one optimizer step for each of these tenants. Gives their losses."""
+    """One pass and one optimizer step for each of these adapters. Gives their losses."""
     return step_each(trainer, dict.fromkeys(names, data))
 
 
 def step_each(trainer: Trainer, batches: Mapping[str, Sequence[Datum]], adam: AdamSettings = ADAM) -> list[float]:
-    """The same, where each tenant has its own batch."""
-    passed = trainer.run([Work(name, data, Loss()) for name, data in batches.items()], True)
-    losses = [succeeded(result).loss for result in passed or ()]
-    assert all(succeeded(result).grad_norm > 0 for result in trainer.step([(name, adam) for name in batches]))
-    return losses
+    """The same, where each adapter has its own batch."""
+    works = [Work(name, Columns.of(data), Loss(), step=adam) for name, data in batches.items()]
+    passed = [succeeded(result) for result in ask(trainer, RunPass(works, True, trainer.budgets.micro_batch_tokens))]
+    assert all(each.step and each.step.grad_norm > 0 for each in passed)
+    return [each.loss for each in passed]
+
+
+def sample_all(trainer: Trainer, works: Sequence[SampleWork], tokens: int) -> dict[str, SampleResult | PissaError]:
+    """For requests that end within so many tokens. Ranks other than the first get nothing."""
+    return ask(trainer, Sample(works, tokens))
 
 
 def save(trainer: Trainer, name: str, folder: Path) -> None:
-    """Write a tenant's factors as a checkpoint."""
-    trainer.begin_save(name, str(folder), optimizer=False)
-    trainer.finish_save(str(folder))
+    """Write an adapter's factors as a checkpoint."""
+    reply = trainer.handle(BeginSave(name, str(folder), optimizer=False))
+    succeeded(reply.result)
+    while not reply.news.saved:
+        reply = trainer.handle(Poll(60))
+    succeeded(reply.news.saved[str(folder)])
 
 
 def succeeded(result: Result | PissaError) -> Result:

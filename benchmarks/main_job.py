@@ -2,7 +2,7 @@
 
     python -m benchmarks.main_job [MODEL ...]
 
-Three tenants share every pass: LoRA, PiSSA from the init job's checkpoint, and PiSSA that the pool decomposes. PEFT
+Three adapters share every pass: LoRA, PiSSA from the init job's checkpoint, and PiSSA that the pool decomposes. PEFT
 then trains each alone from the same factors; for the second it loads the job's own `residual/` and `adapter/`.
 Exits with 1 if a loss differs by more than 0.001 for each token, or a sampled token differs.
 """
@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 from transformers import AutoTokenizer, GenerationConfig
 
-from benchmarks.local_trainer import local_trainer, save, step_each, succeeded
+from benchmarks.local_trainer import local_trainer, sample_all, save, step_each, succeeded
 from benchmarks.matrices import GRANITE, SMOLLM2
 from benchmarks.peft_tenants import PeftTenants, with_our_starts, with_saved_adapters
 from benchmarks.timing import in_own_process, print_table
@@ -57,7 +57,7 @@ def initialize(model: str, output: Path) -> float:
 
 
 def together(model: str, data: dict[str, Datum], folder: Path) -> dict[str, Outcome]:
-    """Leaves the starting factors of the tenants that are not the job's in `folder`."""
+    """Leaves the starting factors of the adapters that are not the job's in `folder`."""
     checkpoint = str(folder / "job" / "checkpoint")
     with local_trainer(model, "float32") as trainer:
         trainer.create("lora", AdapterSpec(LoraSettings(rank=8), "lora"))
@@ -73,7 +73,7 @@ def together(model: str, data: dict[str, Datum], folder: Path) -> dict[str, Outc
             prompt = datum.tokens[:PROMPT_TOKENS]
             request = SampleRequest(prompt=prompt, max_tokens=NEW_TOKENS, temperature=0, ignore_eos=True)
             works.append(SampleWork(name, f"trained {name}", request, 0))
-        ended = trainer.sample(works, NEW_TOKENS) or {}
+        ended = sample_all(trainer, works, NEW_TOKENS)
     return {
         name: Outcome([step[index] / len(datum.tokens) for step in steps], succeeded(ended[name]).samples[0].tokens)
         for index, (name, datum) in enumerate(data.items())
@@ -95,7 +95,7 @@ def alone(model: str, name: str, datum: Datum, folder: Path) -> Outcome:
 
 
 def compare(model: str) -> Iterator[tuple[list[object], bool]]:
-    """For each tenant, its row and whether it equals PEFT's."""
+    """For each adapter, its row and whether it equals PEFT's."""
     tokenizer = AutoTokenizer.from_pretrained(model)
     encoded = {name: tokenizer(text).input_ids for name, text in TEXTS.items()}
     data = {name: Datum(tokens=ids[:-1], targets=ids[1:]) for name, ids in encoded.items()}
@@ -122,10 +122,10 @@ def main() -> None:
                 agreed.append(equal)
                 yield row
 
-    header = ["Model", "The job's mean error", "Tenant", "Loss", "Largest difference", "Greedy tokens equal"]
+    header = ["Model", "The job's mean error", "Adapter", "Loss", "Largest difference", "Greedy tokens equal"]
     print_table(f"{STEPS} shared steps and a sample, against PEFT", header, rows())
     if not all(agreed):
-        raise SystemExit("A tenant differs from PEFT's.")
+        raise SystemExit("An adapter differs from PEFT's.")
 
 
 if __name__ == "__main__":

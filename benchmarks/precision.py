@@ -23,6 +23,7 @@ from pissa_serve.actors.launch.init_job import run_job
 from pissa_serve.actors.pissa.plan import plan_job
 from pissa_serve.actors.pissa.verify import TEXTS
 from pissa_serve.actors.training.orders import Work
+from pissa_serve.clients.schemas.columns import Columns
 from pissa_serve.clients.schemas.init import InitRequest
 from pissa_serve.clients.schemas.lora import LoraSettings
 from pissa_serve.clients.schemas.training import Datum, Loss
@@ -66,17 +67,17 @@ def errors(model: str, rank: int) -> Iterator[tuple[str, float]]:
             config = LoraConfig(r=rank, lora_alpha=rank, target_modules=targets, init_lora_weights=init)
             base = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
             yield f"{dtype}, PEFT's {name}", error(get_peft_model(base, config))
-    yield "bfloat16, a pool's PiSSA tenant, against the pool's base", _in_a_pool(model, rank, texts)
+    yield "bfloat16, a pool's PiSSA adapter, against the pool's base", _in_a_pool(model, rank, texts)
     yield "bfloat16 original against float32 original", (original["bfloat16"] - original["float32"]).abs().mean().item()
 
 
 def _in_a_pool(model: str, rank: int, texts: list[Tensor]) -> float:
     data = [Datum(tokens=ids[:-1], targets=ids[1:]) for ids in texts]
     with local_trainer(model, "bfloat16") as trainer:
-        trainer.create("tenant", AdapterSpec(LoraSettings(rank=rank), "pissa"))
-        results = [trainer.run([Work(name, data, Loss())], False)[0] for name in (None, "tenant")]
-    base, tenant = (torch.tensor([value for row in result.logprobs for value in row]) for result in results)
-    return (base - tenant).abs().mean().item()
+        trainer.create("adapter", AdapterSpec(LoraSettings(rank=rank), "pissa"))
+        results = [trainer.run([Work(name, Columns.of(data), Loss())], False)[0] for name in (None, "adapter")]
+    base, adapted = (torch.frombuffer(bytearray(result.logprobs), dtype=torch.float32) for result in results)
+    return (base - adapted).abs().mean().item()
 
 
 def main() -> None:

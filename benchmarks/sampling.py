@@ -13,7 +13,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
-from benchmarks.local_trainer import local_trainer, random_batch
+from benchmarks.local_trainer import local_trainer, random_batch, sample_all
 from benchmarks.matrices import SMOLLM2
 from benchmarks.timing import in_turns, print_table
 from pissa_serve.actors.adapters.spec import AdapterSpec
@@ -48,7 +48,7 @@ def rows(trainer: Trainer, dtype: str) -> Iterator[list[object]]:
             generate(REQUEST.num_samples)
 
     def ours(names: list[str]) -> None:
-        ended = trainer.sample([SampleWork(name, name, REQUEST, 0) for name in names], REQUEST.max_tokens)
+        ended = sample_all(trainer, [SampleWork(name, name, REQUEST, 0) for name in names], REQUEST.max_tokens)
         assert [len(sample.tokens) for name in names for sample in ended[name].samples] == [32] * 4 * len(names)
 
     for names in (TENANTS[:1], TENANTS):

@@ -1,1 +1,1 @@
-"""Adapter layers, tenant state and the adapter store."""
+"""An adapter's state, how it starts and is saved, and the adapter store."""

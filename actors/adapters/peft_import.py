@@ -1,4 +1,4 @@
-"""Understand a LoRA that PEFT saved, so that a tenant can start from it. No torch until factors are read."""
+"""Understand a LoRA that PEFT saved, so that an adapter can start from it. No torch until factors are read."""
 
 import math
 import re
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from pissa_serve.actors.formats.tensor_reader import TensorReader
 
 BASE_RECORD = "base_model.json"
-# Options that change what the saved factors mean, or add weights that a tenant cannot have.
+# Options that change what the saved factors mean, or add weights that a pool's adapter cannot have.
 _UNSUPPORTED = (
     "use_dora",
     "use_qalora",
@@ -121,7 +121,7 @@ def _check_kind(fields: Mapping[str, Any]) -> None:
     if str(fields.get("peft_type")).upper() != "LORA":
         raise ArtifactError(f"Only LoRA adapters can be loaded, not {str(fields.get('peft_type'))[:50]}.")
     if used := [option for option in _UNSUPPORTED if fields.get(option)]:
-        raise ArtifactError(f"The adapter uses {used[0]}, which tenants do not support.")
+        raise ArtifactError(f"The adapter uses {used[0]}, which pools do not support.")
     if (init := str(fields.get("init_lora_weights")).lower()).startswith(_CHANGES_THE_BASE):
         raise ArtifactError(
             f"The adapter was initialized with {init[:50]}, so it belongs to a changed base. Convert it to a plain "

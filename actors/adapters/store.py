@@ -1,29 +1,26 @@
 """Keeps the adapters that are in use on the device, and the others in host memory or object storage."""
 
 import contextlib
-import itertools
 import warnings
-from collections import Counter, OrderedDict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from pissa_serve.actors.adapters import tiers
 from pissa_serve.actors.adapters.flat_layout import FlatLayout
-from pissa_serve.actors.adapters.jobs import Jobs
+from pissa_serve.actors.adapters.jobs import Job, Jobs
+from pissa_serve.actors.adapters.ledger import CACHE, Ledger
 from pissa_serve.actors.adapters.spec import AdapterSpec
+from pissa_serve.actors.adapters.spills import Spill, Spills
 from pissa_serve.actors.adapters.state import AdapterState, buffer_bytes, operand_bytes
-from pissa_serve.actors.adapters.tiers import Spilled
 from pissa_serve.actors.distributed.agreement import largest, together
 from pissa_serve.actors.storage.store import ObjectStore
-from pissa_serve.clients.errors import ConflictError, InvalidRequestError, NotFoundError, PissaError, StorageError
+from pissa_serve.clients.errors import ConflictError, InvalidRequestError, PissaError
 from pissa_serve.clients.schemas.pools import Tier
 
-_CACHE = ""
-"""The cache's place among the adapters in host memory."""
+Copy = Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]]
 
 
 @dataclass
@@ -33,7 +30,7 @@ class _Entry:
     spec: AdapterSpec
     layout: FlatLayout
     frozen: bool
-    state: AdapterState | Spilled
+    state: AdapterState | Spill
 
 
 class AdapterStore:
@@ -42,38 +39,39 @@ class AdapterStore:
     A move builds the new copy on all ranks before any rank lets go of the old one, so a failed move changes nothing.
     """
 
-    def __init__(
-        self, device: torch.device, device_bytes: int, host_bytes: int, storage: ObjectStore, jobs: Jobs
-    ) -> None:
-        self.can_swap = True
-        self.fetched: dict[str, PissaError | None] = {}
-        self.moved: dict[str, Tier] = {}
-        self._device, self._storage = device, storage
-        self._budgets: dict[Tier, int] = {"device": device_bytes, "host": host_bytes}
+    def __init__(self, device: torch.device, ledger: Ledger, storage: ObjectStore, jobs: Jobs) -> None:
+        self._device, self.ledger, self._jobs = device, ledger, jobs
+        self.spills = Spills(storage, jobs, ledger.budgets["host"])
+        self._side = tiers.SideCopies(device)
         self._entries: dict[str, _Entry] = {}
-        self._tiers: dict[Tier, OrderedDict[str, int]] = {t: OrderedDict() for t in ("device", "host", "storage")}
-        """The bytes of what each tier holds, the least recently used first."""
         self._drop_cache: Callable[[], None] = lambda: None
-        self._spills = itertools.count()
-        self.used: Counter[Tier] = Counter()
-        self.moves: Counter[tuple[Tier, Tier]] = Counter()
-        self.moved_bytes: Counter[tuple[Tier, Tier]] = Counter()
+        self._fetching: dict[str, Job] = {}
+        self.fetched: dict[str, PissaError | None] = {}
+        """What `begin_fetch` has begun and has since ended, until the caller takes it out."""
 
-    def tiers(self) -> dict[str, Tier]:
-        return {name: tier for tier, entries in self._tiers.items() for name in entries if name != _CACHE}
+    @property
+    def can_swap(self) -> bool:
+        """Whether room can be made on the device without waiting for the object store."""
+        if not self.spills.behind:
+            return True
+        return all(self._entries[name].sizes["host"] <= self.ledger.free("host") for name in self.ledger.held["device"])
+
+    def can_take(self, size: int, tier: Tier = "device") -> bool:
+        """Whether so many bytes can arrive without waiting for the object store."""
+        return size <= self.ledger.free(tier) or (self.can_swap if tier == "device" else not self.spills.behind)
 
     def check_new(self, name: str, spec: AdapterSpec, layout: FlatLayout, frozen: bool) -> dict[Tier, int]:
         """Refuse an adapter that could never be added, or give its size in each tier."""
         if name in self._entries:
             raise ConflictError(f"There already is an adapter {name}.")
-        buffers = buffer_bytes(spec, layout.size, frozen)
-        if (size := largest(sum(buffers))) > self._budgets["device"]:
+        buffers, budget = buffer_bytes(spec, layout.size, frozen), self.ledger.budgets["device"]
+        if (size := largest(sum(buffers))) > budget:
             raise InvalidRequestError(
-                f"The adapter needs {size:,} bytes on a rank, and the pool has {self._budgets['device']:,} for all "
+                f"The adapter needs {size:,} bytes on a rank, and the pool has {budget:,} for all "
                 "adapters. Choose a lower rank or expert rank, or fewer targets."
             )
         # One whose state fits is never locked out for its operands. It then has the device to itself.
-        on_device = min(largest(sum(buffers) + operand_bytes(spec, layout, frozen)), self._budgets["device"])
+        on_device = min(largest(sum(buffers) + operand_bytes(spec, layout, frozen)), budget)
         return {"device": on_device, "host": largest(tiers.host_bytes(buffers)), "storage": size}
 
     def add(
@@ -82,24 +80,27 @@ class AdapterStore:
         """`build` makes the tensors on the device, once there is room for them."""
         sizes = self.check_new(name, spec, layout, frozen)
         # Adapters that make way for a new PiSSA one must not push out the cache that it has just used.
-        self._make_room("device", sizes["device"], keep=[_CACHE] if spec.init == "pissa" and not frozen else ())
+        self._make_room("device", sizes["device"], keep=[CACHE] if spec.init == "pissa" and not frozen else ())
         adapter = together(lambda: AdapterState(spec, layout, build(), frozen))
         self._entries[name] = _Entry(sizes, spec, layout, frozen, adapter)
-        self._enter(name, "device", sizes["device"])
+        self.ledger.enter(name, "device", sizes["device"])
 
     def remove(self, name: str) -> None:
-        self._leave(name, self._tier(name))
-        del self._entries[name]
-        self.moved.pop(name, None)
+        self.ledger.leave(name)
+        if isinstance(state := self._entries.pop(name).state, Spill):
+            self.spills.discard(state)
+        if name in self._fetching:
+            self._jobs.drop(self._fetching.pop(name))
 
     def count_cache(self, own_bytes: int, drop: Callable[[], None]) -> None:
         """Count a cache in host memory that has just been used. When its turn comes to leave, it is dropped."""
         size, self._drop_cache = largest(own_bytes), drop
-        if _CACHE in self._tiers["host"]:
-            self._leave(_CACHE, "host")
+        if CACHE in self.ledger.held["host"]:
+            self.ledger.leave(CACHE)
         with contextlib.suppress(PissaError):  # the adapters that were to make way for it have stayed
-            if self._make_room("host", size, keep=()):
-                self._enter(_CACHE, "host", size)
+            if self.ledger.could_hold("host", size, keep=()):
+                self._make_room("host", size, keep=())
+                self.ledger.enter(CACHE, "host", size)
                 return
         warnings.warn(
             f"The PiSSA decomposition takes {size:,} bytes on a rank and found no room within host_bytes. "
@@ -110,19 +111,23 @@ class AdapterStore:
 
     def size(self, name: str) -> int:
         """On the device."""
-        self._tier(name)
+        self.ledger.tier_of(name)
         return self._entries[name].sizes["device"]
 
     def resident(self, name: str, keep: Collection[str] = ()) -> AdapterState:
         """The adapter, on the device, with those in `keep` left there. Valid until a call that does not keep it."""
-        if (tier := self._tier(name)) != "device":
-            self._tiers[tier].move_to_end(name)
+        self.ledger.touch(name)
+        if self.ledger.tier_of(name) != "device":
             self._make_room("device", self.size(name), keep={name, *keep})
             self._move(name, "device")
-        self._tiers["device"].move_to_end(name)
         state = self._entries[name].state
         assert isinstance(state, AdapterState)
         return state
+
+    def readable(self, name: str) -> AdapterState:
+        """The adapter, not to be changed. One in host memory stays there."""
+        state = self._entries[name].state if self.ledger.tier_of(name) == "host" else None
+        return state if isinstance(state, AdapterState) else self.resident(name)
 
     def in_groups(
         self, names: Sequence[str | None], mixing: bool
@@ -132,12 +137,16 @@ class AdapterStore:
         Each group maps positions in `names` to an adapter, or to why it could not be loaded. None stays None.
         Keep no adapter of a group once you ask for the next: its memory would stay taken after it has moved.
         """
+        # One group's arrival should push out other adapters before those of the next.
+        for name in names:
+            if name in self._entries:
+                self.ledger.touch(name)
         group: dict[int, AdapterState | PissaError | None] = {}
         held: dict[str, int] = {}
         for index, name in enumerate(names):
             try:
                 size = 0 if name is None or name in held else self.size(name)
-                if group and (not mixing or size + sum(held.values()) > self._budgets["device"]):
+                if group and (not mixing or size + sum(held.values()) > self.ledger.budgets["device"]):
                     yield group
                     group.clear()
                     held = {}
@@ -148,90 +157,96 @@ class AdapterStore:
         if group:
             yield group
 
-    def can_take(self, size: int) -> bool:
-        return True
-
-    def readable(self, name: str) -> AdapterState:
-        return self.resident(name)
+    @contextlib.contextmanager
+    def prefetching(self, names: Sequence[str], keep: Collection[str]) -> Iterator[None]:
+        """Copy those in host memory to the device while the body runs, as far as they fit beside those in `keep`."""
+        kept = {*keep, *names}
+        try:
+            for name in names:
+                size = self.size(name) if name != CACHE and name in self.ledger.held["host"] else None
+                if size is not None and self.ledger.could_hold("device", size, kept) and self.can_take(size):
+                    try:
+                        self._make_room("device", size, kept)
+                        self._move(name, "device", self._side.begin)
+                    except PissaError:  # the call that needs the adapter will try again, and report it
+                        break
+            yield
+        finally:
+            self._side.join()
 
     def begin_fetch(self, name: str) -> None:
+        """Read it from the storage tier beside the calls: into host memory, or onto the device if it is too large."""
         try:
-            self.resident(name)
+            self.ledger.touch(name)
+        except PissaError as error:
+            self.fetched[name] = error
+            return
+        entry = self._entries[name]
+        if not isinstance(entry.state, Spill):
+            self.fetched[name] = None
+        elif name not in self._fetching:
+            target: Tier = "host" if self.ledger.could_hold("host", entry.sizes["host"], keep=()) else "device"
+            self._fetching[name] = self._jobs.begin(
+                entry.state.read,
+                lambda tensors: self._end_fetch(name, target, tensors),
+                may_end=lambda: self.can_take(entry.sizes[target], target),
+            )
+
+    def evict(self, name: str) -> None:
+        """Move an adapter to object storage and wait until it is there, which frees its memory."""
+        if self.ledger.tier_of(name) != "storage":
+            self._move(name, "storage")
+        self.spills.flush()
+
+    def _end_fetch(self, name: str, target: Tier, tensors: Mapping[str, Tensor] | PissaError) -> None:
+        del self._fetching[name]
+        try:
+            if isinstance(tensors, PissaError):
+                raise tensors
+            self._make_room(target, self._entries[name].sizes[target], keep=())
+            self._move(name, target, fetched=tensors)
             self.fetched[name] = None
         except PissaError as error:
             self.fetched[name] = error
 
-    @contextlib.contextmanager
-    def prefetching(self, names: Sequence[str], keep: Collection[str | None]) -> Iterator[None]:
-        yield
+    def _make_room(self, tier: Tier, size: int, keep: Collection[str]) -> None:
+        assert self.ledger.could_hold(tier, size, keep), "more adapters are wanted at once than the tier holds"
+        if not self.can_take(size, tier):
+            self.spills.wait_for_room()
+        self._push_out(tier, size, keep)
 
-    def evict(self, name: str) -> None:
-        """Move an adapter to object storage, freeing its memory."""
-        if self._tier(name) != "storage":
-            self._move(name, "storage")
-
-    def _tier(self, name: str) -> Tier:
-        for tier, entries in self._tiers.items():
-            if name in entries:
-                return tier
-        raise NotFoundError(f"There is no adapter {name}.")
-
-    def _make_room(self, tier: Tier, size: int, keep: Collection[str]) -> bool:
-        """Whether there is room now. Nothing moves for an adapter that could not fit anyway."""
-        entries = self._tiers[tier]
-        if size + sum(entries[name] for name in keep if name in entries) > self._budgets[tier]:
-            assert tier == "host", "more adapters are wanted at once than the device holds"
-            return False
-        while self.used[tier] + size > self._budgets[tier]:
-            victim = next(name for name in entries if name not in keep)
-            if victim == _CACHE:
-                self._leave(_CACHE, tier)
+    def _push_out(self, tier: Tier, size: int, keep: Collection[str]) -> None:
+        while size > self.ledger.free(tier):
+            victim = next(name for name in self.ledger.held[tier] if name not in keep)
+            if victim == CACHE:
+                self.ledger.leave(CACHE)
                 self._drop_cache()
-                continue
-            fits = tier == "device" and self._make_room("host", self._entries[victim].sizes["host"], keep)
-            self._move(victim, "host" if fits else "storage")
-        return True
+            elif tier == "device" and self.ledger.could_hold("host", self._entries[victim].sizes["host"], keep):
+                self._push_out("host", self._entries[victim].sizes["host"], keep)
+                self._move(victim, "host")
+            else:
+                self._move(victim, "storage")
 
-    def _move(self, name: str, target: Tier) -> None:
-        source = self._tier(name)
-        entry = self._entries[name]
-        key = f"{dist.get_rank()}-{next(self._spills)}"
-        try:
-            state = together(lambda: self._copy(entry, target, key))
-        except Exception:
-            self._delete([key] if target == "storage" else [])
-            raise
-        self._leave(name, source)
-        entry.state = state
-        self._enter(name, target, entry.sizes[target])
-        self.moves[source, target] += 1
-        self.moved_bytes[source, target] += entry.sizes["storage"]
+    def _move(
+        self, name: str, target: Tier, copy: Copy | None = None, fetched: Mapping[str, Tensor] | None = None
+    ) -> None:
+        entry, source = self._entries[name], self.ledger.tier_of(name)
+        before = entry.state
 
-    def _copy(self, entry: _Entry, target: Tier, key: str) -> AdapterState | Spilled:
-        if isinstance(entry.state, Spilled):
-            names, tensors = set(entry.state.shapes), tiers.read_back(entry.state, self._device)
-        elif target == "storage":
-            return tiers.spill(entry.state.tensors, self._storage, key)
-        else:
-            device = self._device if target == "device" else torch.device("cpu")
-            names, tensors = set(entry.state.tensors), tiers.copy_tensors(entry.state.tensors, device)
-        if names != set(tensors):
-            raise AssertionError(f"A swap turned {sorted(names)} into {sorted(tensors)}.")
-        return AdapterState(entry.spec, entry.layout, tensors, entry.frozen)
+        def build() -> AdapterState:
+            given = tensors = before.tensors if isinstance(before, AdapterState) else fetched or before.read()
+            if "device" in (source, target):  # the two lower tiers hand over the same host tensors
+                device = self._device if target == "device" else torch.device("cpu")
+                tensors = copy(given) if copy else tiers.copy_tensors(given, device)
+            if set(given) != set(tensors):
+                raise AssertionError(f"A swap turned {sorted(given)} into {sorted(tensors)}.")
+            return AdapterState(entry.spec, entry.layout, tensors, entry.frozen)
 
-    def _enter(self, name: str, tier: Tier, size: int) -> None:
-        self._tiers[tier][name] = size
-        self.used[tier] += size
-        if name != _CACHE:
-            self.moved[name] = tier
-
-    def _leave(self, name: str, tier: Tier) -> None:
-        self.used[tier] -= self._tiers[tier].pop(name)
-        if name != _CACHE and isinstance(state := self._entries[name].state, Spilled):
-            self._delete([state.key])
-
-    def _delete(self, keys: Iterable[str]) -> None:
-        # A leftover object costs only space, while raising on one rank would set it apart from the others.
-        for key in keys:
-            with contextlib.suppress(StorageError):
-                self._storage.delete(key)
+        after = together(build)
+        entry.state = self.spills.add(after.tensors, entry.sizes["host"]) if target == "storage" else after
+        self.ledger.move(name, target, entry.sizes[target], entry.sizes["storage"])
+        if isinstance(before, Spill):
+            self.spills.discard(before)
+        if name in self._fetching:  # a call could not wait for the fetch, and has read the adapter itself
+            self._jobs.drop(self._fetching.pop(name))
+            self.fetched[name] = None

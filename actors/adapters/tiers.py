@@ -13,7 +13,7 @@ from pissa_serve.clients.schemas.manifest import FileRecord
 
 
 @dataclass(frozen=True)
-class Spilled:
+class Stored:
     """Tensors that lie end to end in one object. It means nothing without this record, and dies with the process."""
 
     store: ObjectStore
@@ -26,8 +26,37 @@ def copy_tensors(tensors: Mapping[str, Tensor], device: torch.device) -> dict[st
     """Always new buffers, so that swapping is as real without a GPU as with one."""
     copies = {name: _empty(t.shape, device).copy_(t, non_blocking=True) for name, t in tensors.items()}
     if torch.cuda.is_available():
-        torch.cuda.synchronize()
+        torch.cuda.current_stream().synchronize()
     return copies
+
+
+class SideCopies:
+    """Copies to the device that run beside what it computes. On a CPU they are done at once."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._targets: list[Tensor] = []
+        """Held until `join`, so that the main stream cannot be given memory that is still being written."""
+
+    def begin(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The copies may be used after `join`. torch keeps a pinned source's memory until it has been read."""
+        if self._stream is None:
+            return copy_tensors(tensors, self._device)
+        # They are allocated on the main stream, which will use and free them, and may still be using their memory.
+        copies = {name: _empty(tensor.shape, self._device) for name, tensor in tensors.items()}
+        self._targets += copies.values()
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            for name, tensor in tensors.items():
+                copies[name].copy_(tensor, non_blocking=True)
+        return copies
+
+    def join(self) -> None:
+        """The device waits for the copies. The host does not."""
+        if self._stream is not None and self._targets:
+            torch.cuda.current_stream().wait_stream(self._stream)
+            self._targets.clear()
 
 
 def host_bytes(buffers: Iterable[int]) -> int:
@@ -35,20 +64,21 @@ def host_bytes(buffers: Iterable[int]) -> int:
     return sum(1 << (size - 1).bit_length() if size and torch.cuda.is_available() else size for size in buffers)
 
 
-def spill(tensors: Mapping[str, Tensor], store: ObjectStore, key: str) -> Spilled:
+def spill(tensors: Mapping[str, Tensor], store: ObjectStore, key: str) -> Stored:
     record = store.write(key, (tensor_bytes(tensor) for tensor in tensors.values() if tensor.numel()))
-    return Spilled(store, key, {name: tensor.shape for name, tensor in tensors.items()}, record)
+    return Stored(store, key, {name: tensor.shape for name, tensor in tensors.items()}, record)
 
 
-def read_back(spilled: Spilled, device: torch.device) -> dict[str, Tensor]:
-    tensors = {name: _empty(shape, torch.device("cpu")) for name, shape in spilled.shapes.items()}
+def read_back(stored: Stored) -> dict[str, Tensor]:
+    """Into host memory."""
+    tensors = {name: _empty(shape, torch.device("cpu")) for name, shape in stored.shapes.items()}
     buffers, offset = [tensor_bytes(tensor) for tensor in tensors.values() if tensor.numel()], 0
     for buffer in buffers:
-        spilled.store.read_into(spilled.key, offset, buffer)
+        stored.store.read_into(stored.key, offset, buffer)
         offset += len(buffer)
-    if record_of(buffers) != spilled.record:
-        raise StorageError(f"{spilled.store.url(spilled.key)} has changed since the adapter was moved there.")
-    return {name: tensor.to(device) for name, tensor in tensors.items()}
+    if record_of(buffers) != stored.record:
+        raise StorageError(f"{stored.store.url(stored.key)} has changed since the adapter was moved there.")
+    return tensors
 
 
 def _empty(shape: torch.Size, device: torch.device) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 
 from pissa_serve.actors.adapters.creation import Creator
 from pissa_serve.actors.adapters.jobs import Jobs
+from pissa_serve.actors.adapters.ledger import Ledger
 from pissa_serve.actors.adapters.optimizer import adam_step, drop_gradient
 from pissa_serve.actors.adapters.saving import Saver
 from pissa_serve.actors.adapters.spec import AdapterSpec, Origin
@@ -60,8 +61,8 @@ class Trainer:
         self.base = source.record(fingerprint(source.tensors, digests))
         self.budgets = budgets = choose_budgets(self.stage, settings)
         self._jobs = jobs = Jobs(groups.device)
-        spill = open_store(settings.spill)
-        self.store = AdapterStore(groups.device, budgets.device_bytes, settings.host_bytes, spill, jobs)
+        ledger = Ledger(budgets.device_bytes, settings.host_bytes)
+        self.store = AdapterStore(groups.device, ledger, open_store(settings.spill), jobs)
         self.pissa = PissaCache(self.stage, source, weights)
         self._creator = Creator(self.stage, self.base, self.store, self.pissa, jobs)
         self._saver = Saver(groups, self.base, jobs)
@@ -76,13 +77,13 @@ class Trainer:
         except PissaError as refusal:
             result = refusal
         self._jobs.settle()
-        ended = self._creator.ended, self.store.fetched, self._saver.ended, self.store.moved
+        ended = self._creator.ended, self.store.fetched, self._saver.ended, self.store.ledger.moved
         news = News(*map(_taken, ended), can_swap=self.store.can_swap)
         return Reply(result, news)
 
     def status(self) -> StoreStatus:
-        store = self.store
-        return StoreStatus(store.tiers(), dict(store.used), dict(store.moves), dict(store.moved_bytes))
+        ledger = self.store.ledger
+        return StoreStatus(ledger.tiers(), dict(ledger.used), dict(ledger.moves), dict(ledger.moved_bytes))
 
     def create(self, name: str, spec: AdapterSpec, origin: Origin = None, frozen: bool = False) -> None:
         self._creator.create(name, spec, origin, frozen)
@@ -100,11 +101,12 @@ class Trainer:
     ) -> list[Passed | PissaError]:
         results: dict[int, Passed | PissaError] = {}
         names, tokens = [work.adapter for work in works], micro_batch_tokens or self.budgets.micro_batch_tokens
+        kept = [name for name in names if name is not None]
         for group in self.store.in_groups(names, self._mixing):
             results |= {index: error for index in group if (error := _refusal(works[index], group[index], backward))}
             ready = {index: adapter for index, adapter in group.items() if index not in results}
             # An earlier group's prefetch would only be pushed out again by the next group.
-            meanwhile = self.store.prefetching(prefetch, keep=names) if len(works) - 1 in group else nullcontext()
+            meanwhile = self.store.prefetching(prefetch, kept) if len(works) - 1 in group else nullcontext()
             if ready:
                 own = [works[index] for index in ready]
                 results.update(

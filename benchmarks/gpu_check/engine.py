@@ -15,7 +15,7 @@ import torch.distributed as dist
 from benchmarks.gpu_check.peers import PeftRates, peft_rates
 from benchmarks.gpu_check.sizes import TENANTS, Model, Sizes, sizes
 from benchmarks.gpu_check.table import Row, attempt, report
-from benchmarks.local_trainer import local_trainer, random_batch, step_each, succeeded
+from benchmarks.local_trainer import local_trainer, random_batch, sample_all, step_each, succeeded
 from benchmarks.random_models import save_model
 from benchmarks.timing import warmed_up
 from pissa_serve.actors.adapters.spec import AdapterSpec
@@ -44,8 +44,8 @@ class Bench:
         spec = AdapterSpec(LoraSettings(rank=self.sizes.lora_rank), init, dtype=products)
         with (
             attempt(check),
-            self._tenants(count, spec) as names,
-            self._tenants(1, FROZEN_BASE, "base") as base,
+            self._adapters(count, spec) as names,
+            self._adapters(1, FROZEN_BASE, "base") as base,
         ):
             shape = self.sizes.sequences, self.sizes.length, self.model.config["vocab_size"]
             batches = {name: random_batch(*shape, seed) for seed, name in enumerate(names)}
@@ -62,21 +62,21 @@ class Bench:
         """Whole requests, so the prompt's pass is included."""
         check = f"{self.model.name}: decoding {count} × LoRA"
         spec, sizes = AdapterSpec(LoraSettings(rank=self.sizes.lora_rank), "lora"), self.sizes
-        with attempt(check), self._tenants(count, spec, frozen=True) as names:
+        with attempt(check), self._adapters(count, spec, frozen=True) as names:
             prompts = random_batch(count, sizes.prompt, self.model.config["vocab_size"])
             request = partial(SampleRequest, num_samples=sizes.samples, max_tokens=sizes.new_tokens, ignore_eos=True)
             works = [SampleWork(name, name, request(prompt=prompts[i].tokens), i) for i, name in enumerate(names)]
             tokens = count * sizes.samples * sizes.new_tokens
 
             def sample() -> None:
-                ended = self.trainer.sample(works, sizes.new_tokens) or {}
+                ended = sample_all(self.trainer, works, sizes.new_tokens)
                 assert sum(len(one.tokens) for result in ended.values() for one in succeeded(result).samples) == tokens
 
             seconds = warmed_up({"ours": sample}, sizes.rounds)["ours"]
             report(_beside_peft(check, tokens / seconds, self.peft.decoding.get(count)))
 
     @contextmanager
-    def _tenants(self, count: int, spec: AdapterSpec, kind: str = "own", frozen: bool = False) -> Iterator[list[str]]:
+    def _adapters(self, count: int, spec: AdapterSpec, kind: str = "own", frozen: bool = False) -> Iterator[list[str]]:
         names = [f"{kind}{number}" for number in range(count)]
         with ExitStack() as made:
             for name in names:

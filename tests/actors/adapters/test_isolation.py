@@ -1,4 +1,4 @@
-"""Tenants that take turns in room for one get the result of training alone."""
+"""Adapters that take turns in room for one get the result of training alone."""
 
 from unittest import mock
 
@@ -22,11 +22,11 @@ CASES = {
 }
 
 
-def alone(pool, tenant):
-    """Each tenant by itself and never swapped, beside torch's AdamW on the same gradients."""
+def alone(pool, adapter):
+    """Each adapter by itself and never swapped, beside torch's AdamW on the same gradients."""
     ends, baselines = {}, {}
     for name, batches in DATA.items():
-        pool.create(name, tenant)
+        pool.create(name, adapter)
         size, oracle = pool.store.size(name), AdamOracle(pool.state(name))
         for data in batches:
             pool.backward(name, data)
@@ -39,10 +39,10 @@ def alone(pool, tenant):
     return size, ends, baselines
 
 
-def interleaved(pool, tenant):
-    pool.create("a", tenant)
+def interleaved(pool, adapter):
+    pool.create("a", adapter)
     pool.train("a", DATA["a"][0], SHARP)
-    pool.create("b", tenant)
+    pool.create("b", adapter)
     for for_a, for_b in zip(DATA["a"][1:], DATA["b"], strict=True):
         pool.backward("a", for_a)
         pool.backward("b", for_b)
@@ -55,11 +55,11 @@ def interleaved(pool, tenant):
 @pytest.mark.parametrize("tier", ["host", "storage"])
 @pytest.mark.parametrize("case", CASES)
 def test_interleaved_equals_alone_and_adamw(case, tier, tmp_path):
-    family, dtype, tenant = CASES[case]
+    family, dtype, adapter = CASES[case]
     model, layout = tiny_model(family), {"ep": 2} if case == "dense and expert groups" else {}
-    size, ends, baselines = run_pool(model, tmp_path, alone, tenant, dtype=dtype, layout=layout)
+    size, ends, baselines = run_pool(model, tmp_path, alone, adapter, dtype=dtype, layout=layout)
     budgets = {"device_bytes": size, "host_bytes": 2**30 if tier == "host" else 0}
-    swapped, moves = run_pool(model, tmp_path, interleaved, tenant, dtype=dtype, layout=layout, **budgets)
+    swapped, moves = run_pool(model, tmp_path, interleaved, adapter, dtype=dtype, layout=layout, **budgets)
     assert set(moves) == {("device", tier), (tier, "device")}
     assert_identical(swapped, ends)
     for name in DATA:
@@ -67,7 +67,7 @@ def test_interleaved_equals_alone_and_adamw(case, tier, tmp_path):
         assert swapped[name]["step"] == len(DATA[name])
 
 
-def with_a_leaky_swap(pool, tenant, left_out):
+def with_a_leaky_swap(pool, adapter, left_out):
     """A store that leaves these tensors on the device for whoever comes next."""
     copy, build, left = tiers.copy_tensors, pool.store.add, {}
 
@@ -81,14 +81,14 @@ def with_a_leaky_swap(pool, tenant, left_out):
         mock.patch.object(tiers, "copy_tensors", lambda *args: leave_behind(copy(*args))),
         mock.patch.object(pool.store, "add", add),
     ):
-        return interleaved(pool, tenant)[0]
+        return interleaved(pool, adapter)[0]
 
 
 @pytest.mark.parametrize("left_out", [("exp_avg", "exp_avg_sq"), ("exp_avg_sq",), ("step",)], ids="+".join)
 def test_the_comparison_notices_state_left_out_of_the_swap(left_out, tmp_path):
-    model, tenant = tiny_model("llama"), spec("pissa")
-    size, _, baselines = run_pool(model, tmp_path, alone, tenant)
-    leaky = run_pool(model, tmp_path, with_a_leaky_swap, tenant, left_out, device_bytes=size)
+    model, adapter = tiny_model("llama"), spec("pissa")
+    size, _, baselines = run_pool(model, tmp_path, alone, adapter)
+    leaky = run_pool(model, tmp_path, with_a_leaky_swap, adapter, left_out, device_bytes=size)
     weights = [name for name in baselines["b"] if name.endswith(".weight")]
     with pytest.raises(AssertionError):
         assert_near(
@@ -97,9 +97,9 @@ def test_the_comparison_notices_state_left_out_of_the_swap(left_out, tmp_path):
 
 
 def in_shared_calls(pool, specs):
-    for name, tenant in specs.items():
-        pool.create(name, tenant)
-        pool.create(f"{name} alone", tenant)
+    for name, adapter in specs.items():
+        pool.create(name, adapter)
+        pool.create(f"{name} alone", adapter)
     for step in range(3):
         data = {name: batch(10 * step + index) for index, name in enumerate(specs)}
         pool.passes(data)
@@ -118,21 +118,21 @@ def test_sharing_a_call_changes_nothing_unmixed_and_only_rounding_mixed(family, 
 
 
 def life_cycle(pool):
-    tenant = spec("pissa")
-    pool.create("a", tenant)
+    adapter = spec("pissa")
+    pool.create("a", adapter)
     pristine = pool.state("a")
     pool.train("a", batch(1))
     pool.backward("a", batch(2))
     trained, weights_only = pool.state("a"), pool.save("a", optimizer=False)
     pool.delete("a")
-    pool.create("a", tenant)
+    pool.create("a", adapter)
     assert_identical(pool.state("a"), pristine)
 
-    pool.create("b", tenant, FromCheckpoint(weights_only, optimizer=False))
+    pool.create("b", adapter, FromCheckpoint(weights_only, optimizer=False))
     assert_identical(pool.state("b"), pristine | {name: t for name, t in trained.items() if name.endswith(".weight")})
     pool.train("b", batch(3), ADAM.model_copy(update={"learning_rate": 0.0}))
     assert all(torch.equal(t, trained[name]) for name, t in pool.state("b").items() if name.endswith(".weight"))
-    assert pool.optimize("b").model_dump() == {"grad_norm": 0.0, "step": 1}
+    assert pool.optimize("b").model_dump() == {"grad_norm": 0.0, "step": 1, "passes": None}
 
 
 def test_nothing_outlives_a_deletion_and_loaded_weights_stay(tmp_path):

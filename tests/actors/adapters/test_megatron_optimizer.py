@@ -39,10 +39,10 @@ def megatron_optimizer(parameters, config, bf16):
 
 def compare(pool, dtypes):
     pool.create("a", spec("pissa"))
-    tenant = pool.store.resident("a")
-    ours = tenant.tensors["weight"]
+    adapter = pool.store.resident("a")
+    ours = adapter.tensors["weight"]
     ours.copy_(ours.bfloat16())  # Megatron makes its masters from the 16-bit values
-    regions = tenant.layout.regions
+    regions = adapter.layout.regions
     parameters = [torch.nn.Parameter(ours[r.elements].view(-1, 64).to(dtypes[r.experts], copy=True)) for r in regions]
     for parameter, region in zip(parameters, regions, strict=True):
         parameter.allreduce = not region.experts
@@ -52,7 +52,7 @@ def compare(pool, dtypes):
         wrapped.zero_grad_buffer()
         optimizer.zero_grad()
         for parameter, region in zip(parameters, regions, strict=True):
-            parameter.main_grad.copy_(tenant.tensors["grad"][region.elements].view(-1, 64))
+            parameter.main_grad.copy_(adapter.tensors["grad"][region.elements].view(-1, 64))
         _, norm, _ = optimizer.step()
         assert pool.optimize("a", CLIPPED).grad_norm == pytest.approx(float(norm), rel=1e-5)
     compared = 0
@@ -62,7 +62,7 @@ def compare(pool, dtypes):
             own = each._get_model_param_range_map(parameter)["param"]
             [region] = [r for p, r in zip(parameters, regions, strict=True) if p is parameter]
             for name, theirs in {**each.optimizer.state[master], "weight": master}.items():
-                state = tenant.tensors[name]
+                state = adapter.tensors[name]
                 state = state if name == "step" else state[region.elements][own.start : own.end]
                 torch.testing.assert_close(state, theirs.detach(), rtol=1e-4, atol=1e-7)
                 compared += 1

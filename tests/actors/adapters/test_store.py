@@ -1,5 +1,6 @@
 """The store's tiers, budgets and failures."""
 
+import contextlib
 import itertools
 from unittest import mock
 
@@ -44,6 +45,7 @@ def least_recently_used(pool):
         pool.forward("nobody", batch(0))
     for name in "abcde":
         pool.delete(name)
+    pool.store.spills.flush()
     assert not any(path.is_file() for path in (pool.scratch / "spill").rglob("*"))
 
 
@@ -92,6 +94,7 @@ def failing_moves(pool, function, fault, reported):
         pool.train(name, batch(0))
         pool.backward(name, batch(1))
     pool.forward("b", batch(0))
+    pool.store.spills.flush()
     real = getattr(tiers, function)
 
     def fail_on_one_rank(*args):
@@ -101,10 +104,14 @@ def failing_moves(pool, function, fault, reported):
         return result
 
     with mock.patch.object(tiers, function, fail_on_one_rank), pytest.raises(reported):
+        if function == "spill":
+            pool.evict("b")
         pool.optimize("a")
     seen = [None] * 2
     dist.all_gather_object(seen, pool.status())
     assert seen[0] == seen[1]
+    with contextlib.suppress(StorageError):  # the attempt that began while the store still failed
+        pool.store.spills.flush()
     for name in ("a", "twin"):
         assert pool.optimize(name).step == 2
     assert_identical(pool.state("a"), pool.state("twin"))
@@ -151,13 +158,13 @@ def test_object_storage_can_be_s3(tmp_path, s3_bucket):
 
 
 def any_history(pool):
-    """Each adapter must equal its own history, replayed with no other tenant in between."""
+    """Each adapter must equal its own history, replayed with no other adapter in between."""
     names, picks = itertools.count(), st.integers(0, 99)
 
     def act(name, action):
         return pool.optimize(name) if action is None else pool.backward(name, batch(action, (5,)))
 
-    class Tenants(RuleBasedStateMachine):
+    class Adapters(RuleBasedStateMachine):
         def __init__(self):
             super().__init__()
             self.live, self.saved = {}, []
@@ -165,10 +172,10 @@ def any_history(pool):
         def pick(self, number):
             return sorted(self.live)[number % len(self.live)]
 
-        @rule(tenant=st.sampled_from(SPECS))
-        def create(self, tenant):
-            pool.create(name := str(next(names)), tenant)
-            self.live[name] = (tenant, [])
+        @rule(adapter=st.sampled_from(SPECS))
+        def create(self, adapter):
+            pool.create(name := str(next(names)), adapter)
+            self.live[name] = (adapter, [])
 
         @precondition(lambda self: self.live)
         @rule(number=picks, action=st.none() | st.integers(0, 3))
@@ -184,15 +191,15 @@ def any_history(pool):
         @precondition(lambda self: self.live)
         @rule(number=picks)
         def save(self, number):
-            tenant, history = self.live[self.pick(number)]
-            self.saved.append((pool.save(self.pick(number)), tenant, list(history)))
+            adapter, history = self.live[self.pick(number)]
+            self.saved.append((pool.save(self.pick(number)), adapter, list(history)))
 
         @precondition(lambda self: self.saved)
         @rule(number=picks)
         def load(self, number):
-            location, tenant, history = self.saved[number % len(self.saved)]
-            pool.create(name := str(next(names)), tenant, FromCheckpoint(location))
-            self.live[name] = (tenant, list(history))
+            location, adapter, history = self.saved[number % len(self.saved)]
+            pool.create(name := str(next(names)), adapter, FromCheckpoint(location))
+            self.live[name] = (adapter, list(history))
 
         @precondition(lambda self: len(self.live) > 2)
         @rule(number=picks)
@@ -206,10 +213,10 @@ def any_history(pool):
             assert max(status.used_bytes.get(tier, 0) for tier in ("device", "host")) <= 3 * SIZE
 
         def check_and_delete(self, name):
-            tenant, history = self.live.pop(name)
+            adapter, history = self.live.pop(name)
             state = pool.state(name)
             pool.delete(name)
-            pool.create(name, tenant)
+            pool.create(name, adapter)
             for action in history:
                 act(name, action)
             assert_identical(state, pool.state(name))
@@ -220,7 +227,7 @@ def any_history(pool):
                 self.check_and_delete(name)
 
     quick = settings(max_examples=15, stateful_step_count=30, derandomize=True, deadline=None, database=None)
-    run_state_machine_as_test(Tenants, settings=quick)
+    run_state_machine_as_test(Adapters, settings=quick)
     return pool.status().moves
 
 

@@ -14,6 +14,7 @@ from pissa_serve.actors.sampling.orders import SampleWork
 from pissa_serve.clients.errors import InvalidRequestError, NotFoundError
 from pissa_serve.clients.schemas.sampling import SampleRequest
 from pissa_serve.clients.schemas.training import Datum
+from tests.actors.training.oracle import joined
 from tests.actors.training.pool import batch, describe, from_first_rank, run_pool, spec
 from tests.tiny_models import tiny_model
 
@@ -36,8 +37,8 @@ def sample(pool, *jobs, steps=3):
 
 def train_and_sample(pool):
     checkpoints = {}
-    for name, tenant in SPECS.items():
-        pool.create(name, tenant)
+    for name, adapter in SPECS.items():
+        pool.create(name, adapter)
         for step in range(3):
             pool.train(name, batch(step))
         pool.freeze(name, f"frozen {name}")
@@ -55,7 +56,7 @@ def train_and_sample(pool):
     assert len({len(each.tokens) for each in random.samples}) > 2
     for each in random.samples:
         ids = PROMPT + each.tokens
-        [scored] = pool.forward("pissa", [Datum(tokens=ids[:-1], targets=ids[1:])]).logprobs
+        scored = joined(pool.forward("pissa", [Datum(tokens=ids[:-1], targets=ids[1:])])).tolist()
         assert [*random.prompt_logprobs[1:], *each.logprobs] == pytest.approx(scored, abs=1e-4)
         stops = [token in (2, *range(10, 22)) for token in each.tokens]
         assert not any(stops[:-1])

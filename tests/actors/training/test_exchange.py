@@ -32,8 +32,8 @@ def score(model):
     return logits.log_softmax(-1).gather(1, torch.tensor(PROBE[0].targets)[:, None])[:, 0]
 
 
-def trained(pool, tenant):
-    pool.create("a", tenant)
+def trained(pool, adapter):
+    pool.create("a", adapter)
     for step in range(3):
         pool.train("a", batch(step))
     assert (joined(pool.forward("a", PROBE)) - joined(pool.forward(None, PROBE))).abs().mean() > 0.01
@@ -41,13 +41,13 @@ def trained(pool, tenant):
 
 
 def imported(pool, folder):
-    adapter = read_peft_adapter(open_store(str(folder)), pool.stage.architecture, pool.base())
+    adapter = read_peft_adapter(open_store(str(folder)), pool.stage.architecture, pool.base)
     pool.create("a", AdapterSpec(adapter.settings, "lora"), FromPeft(str(folder)))
     return joined(pool.forward("a", PROBE))
 
 
 @pytest.mark.parametrize(
-    ("family", "tenant", "expert_format"),
+    ("family", "adapter", "expert_format"),
     [
         ("llama", spec("pissa", alpha=10, targets=EVERYTHING), None),
         ("qwen3", spec("pissa", rslora=True, targets=("q_proj", "v_proj"), layers=(1,)), None),
@@ -60,9 +60,9 @@ def imported(pool, folder):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_the_original_plus_an_export_is_the_trained_model(family, tenant, expert_format, tmp_path):
+def test_the_original_plus_an_export_is_the_trained_model(family, adapter, expert_format, tmp_path):
     folder = tiny_model(family)
-    checkpoint, expected = run_pool(folder, tmp_path, trained, tenant, layout={"tp": 2, "pp": 2})
+    checkpoint, expected = run_pool(folder, tmp_path, trained, adapter, layout={"tp": 2, "pp": 2})
     export_peft(checkpoint, *describe(folder), str(tmp_path / "peft"), expert_format=expert_format)
     export_merged(checkpoint, *describe(folder), str(tmp_path / "merged"))
     with mock.patch("torch.linalg.svd", side_effect=AssertionError("loading ran the SVD")):
@@ -96,7 +96,7 @@ def saved_by_peft(folder, output, **config):
     ],
     ids=["rslora", "patterns", "fused experts"],
 )
-def test_a_tenant_starts_from_what_peft_saved(family, config, tmp_path):
+def test_an_adapter_starts_from_what_peft_saved(family, config, tmp_path):
     expected = score(saved_by_peft(tiny_model(family), tmp_path / "peft", **config))
     scores = run_pool(tiny_model(family), tmp_path, imported, tmp_path / "peft", layout={"tp": 2})
     torch.testing.assert_close(scores, expected, rtol=0, atol=2e-5)

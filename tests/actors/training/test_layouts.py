@@ -1,4 +1,4 @@
-"""Two different tenants in shared passes, on every layout, against transformers and torch's AdamW."""
+"""Two different adapters in shared passes, on every layout, against transformers and torch's AdamW."""
 
 import pytest
 import torch
@@ -17,7 +17,7 @@ STEPS = [
 ]
 
 
-def tenants(model):
+def adapters(model):
     experts = {"expert_rank": 2} if describe(model)[1].num_experts else {}
     return {
         "pissa": spec("pissa", 4, alpha=8, **experts),
@@ -28,8 +28,8 @@ def tenants(model):
 def train_both(pool, specs):
     frozen = {name: p.clone() for name, p in pool.stage.gpt.state_dict().items() if p is not None}
     base = pool.forward(None, batch(0))
-    for name, tenant in specs.items():
-        pool.create(name, tenant)
+    for name, adapter in specs.items():
+        pool.create(name, adapter)
         assert pool.forward(name, batch(0)) == base
     starts, history = {name: pool.state(name) for name in specs}, []
     for step in STEPS:
@@ -43,8 +43,8 @@ def train_both(pool, specs):
 
 
 def assert_replicas_are_identical(pool, name):
-    tenant, own = pool.store.resident(name), {}
-    for projection, shard, a, b in tenant.layout.factors(tenant.tensors["weight"]):
+    adapter, own = pool.store.resident(name), {}
+    for projection, shard, a, b in adapter.layout.factors(adapter.tensors["weight"]):
         own[projection.name, "A", shard.inputs] = a.tolist()
         own[projection.name, "B", shard.outputs] = b.tolist()
     others = [None] * dist.get_world_size()
@@ -54,12 +54,12 @@ def assert_replicas_are_identical(pool, name):
 
 def check(family, scratch, layout, **settings):
     model = tiny_model(family)
-    specs = tenants(model)
+    specs = adapters(model)
     starts, history, ends = run_pool(
         model, scratch, train_both, specs, layout=layout, micro_batch_tokens=24, **settings
     )
-    for name, tenant in specs.items():
-        oracle = ModelOracle(model, starts[name], tenant.settings.scale)
+    for name, adapter in specs.items():
+        oracle = ModelOracle(model, starts[name], adapter.settings.scale)
         for step, outcome in zip(STEPS, history, strict=True):
             (data, adam), (result, stepped) = step[name], outcome[name]
             loss, logprobs = oracle.backward(data)
@@ -106,16 +106,16 @@ def test_layouts(family, layout, settings, tmp_path):
     check(family, tmp_path, layout, **settings)
 
 
-def one_step(pool, tenant):
-    pool.create("a", tenant)
+def one_step(pool, adapter):
+    pool.create("a", adapter)
     start = pool.state("a")
     pool.train("a", batch(1))
     return start, pool.state("a")
 
 
 def test_one_experts_projection_can_be_targeted_without_its_neighbours(tmp_path):
-    model, tenant = tiny_model("qwen3_moe"), spec("pissa", targets=("experts.2.up_proj", "experts.7.down_proj"))
-    start, end = run_pool(model, tmp_path, one_step, tenant, layout={"ep": 2})
+    model, adapter = tiny_model("qwen3_moe"), spec("pissa", targets=("experts.2.up_proj", "experts.7.down_proj"))
+    start, end = run_pool(model, tmp_path, one_step, adapter, layout={"ep": 2})
     oracle = ModelOracle(model, start, 1.0)
     oracle.backward(batch(1))
     oracle.step(ADAM)
@@ -123,8 +123,8 @@ def test_one_experts_projection_can_be_targeted_without_its_neighbours(tmp_path)
     assert_near(end, oracle.state(), 1e-4)
 
 
-def save_midway(pool, tenant):
-    pool.create("a", tenant)
+def save_midway(pool, adapter):
+    pool.create("a", adapter)
     pool.train("a", batch(1))
     pool.backward("a", batch(2))
     midway = pool.save("a")
@@ -136,17 +136,17 @@ def finish_training(pool):
     return pool.state("a")
 
 
-def resume(pool, tenant, location):
-    pool.create("a", tenant, FromCheckpoint(location))
+def resume(pool, adapter, location):
+    pool.create("a", adapter, FromCheckpoint(location))
     return pool.state("a"), finish_training(pool)
 
 
 def test_a_checkpoint_with_a_pending_gradient_resumes_exactly_and_on_another_layout(tmp_path):
     model, layout = tiny_model("qwen3_moe"), {"tp": 2, "ep": 2, "etp": 2}
-    tenant = spec("pissa", targets=("k_proj", "o_proj", "gate_proj", "down_proj", "lm_head"))
-    midway, expected = run_pool(model, tmp_path, save_midway, tenant, layout=layout)
-    assert_identical(run_pool(model, tmp_path, resume, tenant, midway, layout=layout)[1], expected)
-    loaded, ended = run_pool(model, tmp_path, resume, tenant, midway, layout={"pp": 2})
+    adapter = spec("pissa", targets=("k_proj", "o_proj", "gate_proj", "down_proj", "lm_head"))
+    midway, expected = run_pool(model, tmp_path, save_midway, adapter, layout=layout)
+    assert_identical(run_pool(model, tmp_path, resume, adapter, midway, layout=layout)[1], expected)
+    loaded, ended = run_pool(model, tmp_path, resume, adapter, midway, layout={"pp": 2})
     assert_identical(loaded, read_state(midway))
     assert_near(ended, expected)
 
@@ -159,6 +159,6 @@ def step_zero(pool):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("family", ["qwen3", "qwen2_moe"])
-def test_a_new_pissa_tenant_equals_a_16_bit_base_bit_for_bit(family, dtype, tmp_path):
-    base, *tenants = run_pool(tiny_model(family), tmp_path, step_zero, layout={"tp": 2}, dtype=dtype)
-    assert tenants == [base, base]
+def test_a_new_pissa_adapter_equals_a_16_bit_base_bit_for_bit(family, dtype, tmp_path):
+    base, *adapters = run_pool(tiny_model(family), tmp_path, step_zero, layout={"tp": 2}, dtype=dtype)
+    assert adapters == [base, base]

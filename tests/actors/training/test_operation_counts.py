@@ -10,7 +10,9 @@ import pytest
 
 from pissa_serve.actors.adapters.flat_layout import FlatLayout
 from pissa_serve.actors.sampling.orders import SampleWork
+from pissa_serve.actors.training.calls import BeginSave
 from pissa_serve.actors.training.orders import Work
+from pissa_serve.clients.schemas.columns import Columns
 from pissa_serve.clients.schemas.sampling import SampleRequest
 from tests.actors.training.pool import CROSS_ENTROPY, batch, run_pool, spec, succeeded
 from tests.second_device import card, count_work, run_on_second_device
@@ -32,13 +34,15 @@ def counted(pool, adapters):
                 pool.create(name, spec("pissa", rank=1 + number % 4, alpha=2))
             pool.freeze(name, f"frozen {name}")
     share = TOKENS // adapters
-    works = [Work(name, batch(0, (1 + n % 7, share - 1 - n % 7)), CROSS_ENTROPY) for n, name in enumerate(names)]
+    works = [
+        Work(name, Columns.of(batch(0, (1 + n % 7, share - 1 - n % 7))), CROSS_ENTROPY) for n, name in enumerate(names)
+    ]
     for kind in ("first pass", "second pass"):
         with count_work() as counts[kind]:
             results = pool.run(works, True)
-        assert all(map(succeeded, results or ()))
-    with count_work() as counts["save"], mock.patch.object(pool.trainer, "_writer"):
-        pool.trainer.begin_save(names[0], str(pool.scratch / "saved"))
+        assert all(map(succeeded, results))
+    with count_work() as counts["save"], mock.patch.object(pool.trainer._jobs, "begin"):
+        pool.ask(BeginSave(names[0], str(pool.scratch / "saved"), True))
     with count_work() as counts["step"]:
         pool.optimize(names[0])
     with count_work() as counts["swap"]:

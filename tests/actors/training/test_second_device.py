@@ -89,7 +89,7 @@ def test_open_budgets_follow_the_cards_free_memory(tmp_path):
 
 
 def budgets(pool):
-    return pool.budgets()
+    return pool.budgets
 
 
 @pytest.mark.skipif(torch.cuda.device_count() > 0, reason="needs ranks on CPUs: set CUDA_VISIBLE_DEVICES=")
