@@ -28,7 +28,7 @@ def api_application(settings: Settings) -> Any:
     @serve.deployment(
         name="api",
         num_replicas=settings.api_replicas,
-        max_ongoing_requests=1024,
+        max_ongoing_requests=2**14,  # twice as many as may wait for futures
         ray_actor_options={"num_cpus": 0, "resources": HEAD_NODE},
         health_check_period_s=1,
         graceful_shutdown_wait_loop_s=0.1,

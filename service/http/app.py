@@ -20,12 +20,14 @@ from pissa_serve.service.http.request_log import RequestLog
 from pissa_serve.service.http.tinker.routes import tinker_router
 from pissa_serve.service.http.tinker.routes.downloads import LINKS
 from pissa_serve.service.http.tinker.sessions import tend_sessions
-from pissa_serve.service.http.v1 import adapters, checkpoints, futures, init_jobs, keys, pools, samples, usage
+from pissa_serve.service.http.v1 import adapters, batches, checkpoints, futures, init_jobs, keys, pools, samples, usage
+from pissa_serve.service.http.v1.binary import binary_routes
 from pissa_serve.service.jobs.control import InitJobs
 from pissa_serve.service.jobs.dispatcher import Dispatcher
 from pissa_serve.service.jobs.planner import Planner
 from pissa_serve.service.jobs.ray_jobs import RayJobs
 from pissa_serve.service.operations.adapters import Adapters
+from pissa_serve.service.operations.batches import Batches
 from pissa_serve.service.operations.checkpoints import Checkpoints
 from pissa_serve.service.operations.futures import Futures
 from pissa_serve.service.operations.intake import Intake
@@ -33,6 +35,8 @@ from pissa_serve.service.operations.janitor import sweep
 from pissa_serve.service.operations.metrics import Metrics
 from pissa_serve.service.operations.pools import Pools
 from pissa_serve.service.operations.samples import Samples
+from pissa_serve.service.operations.training import Training
+from pissa_serve.service.operations.watch import Watch
 from pissa_serve.service.pools.coordinators import Coordinators
 from pissa_serve.service.records.database import Database
 from pissa_serve.service.records.jobs import JobRecords
@@ -48,7 +52,8 @@ def build_app(settings: Settings) -> FastAPI:
     database = Database(settings)
     records, planner, ray_jobs = JobRecords(settings, database), Planner(), RayJobs()
     coordinators = Coordinators(settings)
-    intake = Intake(settings, database, coordinators)
+    watch, uploads = Watch(settings, coordinators), Batches(settings, database)
+    intake = Intake(settings, database, coordinators, watch)
     services = Services(
         settings,
         database,
@@ -56,9 +61,11 @@ def build_app(settings: Settings) -> FastAPI:
         InitJobs(settings, records, planner, ray_jobs),
         Pools(settings, database, coordinators),
         Adapters(settings, database, intake, coordinators),
+        Training(intake, uploads),
+        uploads,
         Checkpoints(database),
-        Samples(settings, database, intake),
-        Futures(database, coordinators),
+        Samples(settings, intake),
+        Futures(database, coordinators, watch),
         Metrics(database, coordinators),
     )
 
@@ -87,12 +94,13 @@ def build_app(settings: Settings) -> FastAPI:
     )
     app.add_middleware(RequestLog)
 
+    app.router.routes[:0] = binary_routes(services)
     v1 = APIRouter(
         prefix="/v1",
         dependencies=[Depends(HTTPBearer(auto_error=False))],  # for the schema; the gate does the checking
         responses={status: {"model": ErrorAnswer} for status in ("4XX", "5XX")},
     )
-    for routes in (init_jobs, pools, adapters, futures, samples, checkpoints, keys, usage):
+    for routes in (init_jobs, pools, adapters, batches, futures, samples, checkpoints, keys, usage):
         v1.include_router(routes.router)
     app.include_router(v1)
     app.include_router(tinker_router())

@@ -12,11 +12,13 @@ from pissa_serve.service.base.principal import Principal
 from pissa_serve.service.base.settings import Settings
 from pissa_serve.service.jobs.control import InitJobs
 from pissa_serve.service.operations.adapters import Adapters
+from pissa_serve.service.operations.batches import Batches
 from pissa_serve.service.operations.checkpoints import Checkpoints
 from pissa_serve.service.operations.futures import Futures
 from pissa_serve.service.operations.metrics import Metrics
 from pissa_serve.service.operations.pools import Pools
 from pissa_serve.service.operations.samples import Samples
+from pissa_serve.service.operations.training import Training
 from pissa_serve.service.records.database import Database
 from pissa_serve.service.records.keys import Keys
 
@@ -29,6 +31,8 @@ class Services:
     init_jobs: InitJobs
     pools: Pools
     adapters: Adapters
+    training: Training
+    batches: Batches
     checkpoints: Checkpoints
     samples: Samples
     futures: Futures

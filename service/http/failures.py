@@ -5,7 +5,14 @@ from fastapi.exceptions import RequestValidationError
 from sqlalchemy import exc
 from starlette.exceptions import HTTPException
 
-from pissa_serve.clients.errors import InvalidRequestError, NotFoundError, PissaError, QuotaError, UnavailableError
+from pissa_serve.clients.errors import (
+    InvalidRequestError,
+    NotFoundError,
+    PissaError,
+    QuotaError,
+    TooLargeError,
+    UnavailableError,
+)
 from pissa_serve.clients.schemas.problems import ErrorAnswer, Problem, describe_failures
 from pissa_serve.service.base.logs import logger
 from pissa_serve.service.base.redaction import redact
@@ -15,11 +22,21 @@ _NOT_JSON = "The body must be a JSON object, sent with Content-Type: application
 _TOO_DEEP = "The body is nested far deeper than any request."
 
 
+class BodyTooLargeError(TooLargeError):
+    """The answer names the limit, so that a client can send smaller parts."""
+
+    def __init__(self, limit: int) -> None:
+        super().__init__(f"The body is larger than the limit of {limit:,} bytes.")
+        self.limit = limit
+
+
 def failure_response(failure: Exception) -> Response:
     error = _as_error(failure)
     status, headers = error.status, _HEADERS.get(error.status, {})
     if isinstance(error, QuotaError):
         headers = {"Retry-After": "300"}  # too long for the SDK, which therefore raises at once
+    if isinstance(error, BodyTooLargeError):
+        headers = {"Pissa-Max-Body-Bytes": str(error.limit)}
     if isinstance(failure, HTTPException) and not _unparsed(failure):
         status, headers = failure.status_code, dict(failure.headers or {})
     body = ErrorAnswer(error=Problem(code=error.code, message=redact(Problem.of(error).message)))

@@ -8,10 +8,13 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from pissa_serve.clients.errors import AuthenticationError, TooLargeError
+from pissa_serve.clients.errors import AuthenticationError
 from pissa_serve.service.base.logs import learn
-from pissa_serve.service.http.failures import failure_response
+from pissa_serve.service.http.failures import BodyTooLargeError, failure_response
 from pissa_serve.service.records.keys import Keys
+
+PROTOCOL = (b"pissa-protocol", b"2")
+"""Tells the SDK that batches may be sent as columns. The first release sent no such header."""
 
 
 class Gate:
@@ -27,38 +30,41 @@ class Gate:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        answering = False
+        answering, path = False, scope["path"]
 
         async def watched(message: Message) -> None:
             nonlocal answering
+            if not answering and path.startswith("/v1/"):
+                message["headers"] = [*message["headers"], PROTOCOL]
             answering = True
             await send(message)
 
         try:
             request = Request(scope, receive)
-            if scope["path"] not in self._public and not scope["path"].startswith(self._links):
-                request.state.principal = await run_in_threadpool(self._keys.authenticate, _key_in(request.headers))
-                learn(tenant=request.state.principal.tenant)
+            if path not in self._public and not path.startswith(self._links):
+                key = _key_in(request.headers)
+                principal = self._keys.recall(key) or await run_in_threadpool(self._keys.authenticate, key)
+                request.state.principal = principal
+                learn(tenant=principal.tenant)
             await self._app(scope, _replay(await self._body(request), receive), watched)
         except ClientDisconnect:
             pass
         except Exception as failure:
             if answering:
                 raise  # breaking the connection is the only way left to tell the client
-            await failure_response(failure)(scope, receive, send)
+            await failure_response(failure)(scope, receive, watched)
 
     async def _body(self, request: Request) -> bytes:
         if request.scope["path"].startswith("/v1/") and not _plain(request.headers):
             raise HTTPException(415, "Send the body without a Content-Encoding.", {"Accept-Encoding": "identity"})
-        refusal = TooLargeError(f"The body is larger than the limit of {self._limit:,} bytes.")
         if int(request.headers.get("content-length", 0)) > self._limit:
-            raise refusal
-        body = bytearray()
+            raise BodyTooLargeError(self._limit)
+        chunks, size = [], 0
         async for chunk in request.stream():
-            body += chunk
-            if len(body) > self._limit:
-                raise refusal
-        return bytes(body)
+            if (size := size + len(chunk)) > self._limit:
+                raise BodyTooLargeError(self._limit)
+            chunks += [chunk] if chunk else []  # a single one is then not copied
+        return b"".join(chunks)
 
 
 def _key_in(headers: Headers) -> str:

@@ -1,12 +1,11 @@
-"""What a principal can do with adapters."""
+"""What a principal can do with adapters, other than train them."""
 
 from collections.abc import Callable
 
-from sqlalchemy import select
+from sqlalchemy import select, update
 from sqlalchemy.orm import Session
 
 from pissa_serve.actors.formats.projection import HEAD
-from pissa_serve.actors.training.orders import check_data
 from pissa_serve.clients.errors import ConflictError, NotFoundError
 from pissa_serve.clients.schemas.adapters import AdapterInfo, AdapterRequest, History, LoadRequest
 from pissa_serve.clients.schemas.base import Page, Schema
@@ -14,34 +13,35 @@ from pissa_serve.clients.schemas.checkpoints import SaveRequest
 from pissa_serve.clients.schemas.futures import Kind
 from pissa_serve.clients.schemas.lora import LoraSettings
 from pissa_serve.clients.schemas.problems import validated
-from pissa_serve.clients.schemas.training import AdamSettings, ForwardRequest, PassRequest
 from pissa_serve.service.base.principal import Principal
 from pissa_serve.service.base.settings import Settings
-from pissa_serve.service.operations.intake import Entry, Identity, Intake, looked_up, open_adapter
+from pissa_serve.service.operations.intake import Intake, digest, looked_up
 from pissa_serve.service.operations.origins import locate
 from pissa_serve.service.pools.coordinators import Coordinators
 from pissa_serve.service.records import history, quotas
 from pissa_serve.service.records.database import Database, find, newest_first
+from pissa_serve.service.records.intake import Entry, Identity, Submission
 from pissa_serve.service.records.journal import end_adapter
-from pissa_serve.service.records.payloads import Nothing
-from pissa_serve.service.records.pools import PoolRecords
-from pissa_serve.service.records.tables import AdapterRow, PoolRow, RequestRow, new_id, visible
+from pissa_serve.service.records.payloads import Nothing, pack_payload
+from pissa_serve.service.records.pools import PoolRecords, serving
+from pissa_serve.service.records.requests import Logged
+from pissa_serve.service.records.tables import AdapterRow, PoolRow, new_id, visible
 from pissa_serve.service.records.views import adapter_info
 
 
 class Adapters:
-    """A call that gives a RequestRow has recorded the request. Its outcome comes from `Futures`."""
+    """A call that gives a `Logged` has recorded the request. Its outcome comes from `Futures`."""
 
     def __init__(self, settings: Settings, database: Database, intake: Intake, coordinators: Coordinators) -> None:
         self._settings, self._database, self._intake, self._coordinators = settings, database, intake, coordinators
         self._pools = PoolRecords(database)
 
-    def create(self, principal: Principal, request: AdapterRequest, identity: Identity) -> RequestRow:
-        serving, tenant = looked_up(lambda: self._pools.serving(request.model)), principal.tenant
+    def create(self, principal: Principal, request: AdapterRequest, identity: Identity) -> Logged:
+        tenant = principal.tenant
         located = looked_up(lambda: locate(self._settings, self._database, principal, request))
 
         def check(session: Session) -> Entry:
-            pool, source = serving(), located()
+            pool, source = serving(session, request.model), located()
             quotas.check_adapters(session, self._settings, tenant)
             quotas.check_storage(session, self._settings, tenant)
             namesake = select(AdapterRow.id).where(AdapterRow.tenant == tenant, AdapterRow.name == request.name)
@@ -56,53 +56,36 @@ class Adapters:
                 init=None if source.location else request.init or "lora",
                 seed=request.seed or 0,
                 labels=request.metadata,
-                last_seq=-1,
+                last_seq=0,
                 position=-1,
             )
             session.add(row)
-            return Entry(pool.id, source, adapter=row)
+            return Entry(pack_payload(source), pool=pool, created=row.id)
 
-        return self._intake.accept(tenant, "create", request, identity, check)
+        return self._submit(principal, None, "create", request, identity, check)
 
-    def run(self, principal: Principal, adapter_id: str, request: PassRequest, identity: Identity) -> RequestRow:
-        """`forward` for a ForwardRequest, and otherwise `forward_backward`."""
-
-        def check(_: Session, pool: PoolRow) -> None:
-            check_data(request.data, request.loss, pool.facts["vocab_size"], pool.settings["max_sequence_tokens"])
-
-        kind: Kind = "forward" if isinstance(request, ForwardRequest) else "forward_backward"
-        tokens = sum(len(datum.tokens) for datum in request.data)
-        return self._submit(principal, adapter_id, kind, request, identity, check, tokens=tokens)
-
-    def step(self, principal: Principal, adapter_id: str, request: AdamSettings, identity: Identity) -> RequestRow:
-        return self._submit(principal, adapter_id, "optim_step", request, identity)
-
-    def save(self, principal: Principal, adapter_id: str, request: SaveRequest, identity: Identity) -> RequestRow:
-        def check(session: Session, _: PoolRow) -> None:
-            quotas.check_storage(session, self._settings, open_adapter(session, adapter_id).tenant)
+    def save(self, principal: Principal, adapter_id: str, request: SaveRequest, identity: Identity) -> Logged:
+        def check(session: Session) -> Entry:
+            owner = find(session, AdapterRow, principal, adapter_id, "adapter").tenant
+            quotas.check_storage(session, self._settings, owner)
+            return Entry(pack_payload(request))
 
         return self._submit(principal, adapter_id, "save", request, identity, check)
 
-    def load(self, principal: Principal, adapter_id: str, request: LoadRequest, identity: Identity) -> RequestRow:
+    def load(self, principal: Principal, adapter_id: str, request: LoadRequest, identity: Identity) -> Logged:
         located = looked_up(lambda: locate(self._settings, self._database, principal, request))
-        return self._submit(principal, adapter_id, "load", request, identity, lambda *_: located())
+        return self._submit(principal, adapter_id, "load", request, identity, lambda _: Entry(pack_payload(located())))
 
-    def skip(self, principal: Principal, adapter_id: str, seq: int) -> None:
-        """Use up a sequence number, so that later ones need not wait for it."""
-        self._submit(principal, adapter_id, "skip", Nothing(), Identity(seq=seq))
-
-    def delete(self, principal: Principal, adapter_id: str, identity: Identity) -> RequestRow:
+    def delete(self, principal: Principal, adapter_id: str, identity: Identity) -> Logged:
         """It takes its turn after the requests already accepted; in a stopped pool it fails them."""
 
         def check(session: Session) -> Entry:
-            row = open_adapter(session, adapter_id)
-            row.status = "deleting"
-            return Entry(row.pool, Nothing(), adapter=row)
+            session.execute(update(AdapterRow).where(AdapterRow.id == adapter_id).values(status="deleting"))
+            return Entry(pack_payload(Nothing()))
 
-        tenant = self._owner(principal, adapter_id)
-        request = self._intake.accept(tenant, "delete", Nothing(), identity, check, adapter_id)
+        request = self._submit(principal, adapter_id, "delete", Nothing(), identity, check)
         if not (pool := self._pools.get(request.pool)).wanted:
-            with self._database.locked(tenant) as session:
+            with self._database.locked(request.tenant) as session:
                 end_adapter(session, adapter_id, pool.name)
         return request
 
@@ -139,31 +122,18 @@ class Adapters:
             tiers.update(self._coordinators.tiers(pool, [row.id for row in rows]))
         return tuple(adapter_info(row, models[row.pool], tiers.get(row.id)) for row in rows)
 
-    def _owner(self, principal: Principal, adapter_id: str) -> str:
-        """A deleted adapter counts too, so that a repeat of its last request gets the first answer."""
-        with self._database.transaction() as session:
-            return find(session, AdapterRow, principal, adapter_id, "adapter").tenant
-
     def _submit(
         self,
         principal: Principal,
-        adapter_id: str,
+        adapter_id: str | None,
         kind: Kind,
         request: Schema,
         identity: Identity,
-        check: Callable[[Session, PoolRow], Schema | None] = lambda *_: None,
-        tokens: int = 0,
-    ) -> RequestRow:
-        """`check` may give a payload to log in the request's place."""
-
-        def entry(session: Session) -> Entry:
-            row = open_adapter(session, adapter_id)
-            pool = session.scalars(select(PoolRow).where(PoolRow.id == row.pool)).one()
-            if not pool.wanted:
-                raise ConflictError(f"The pool for {pool.name} is stopped. The adapter is kept until it starts again.")
-            return Entry(pool.id, check(session, pool) or request, tokens, row)
-
-        return self._intake.accept(self._owner(principal, adapter_id), kind, request, identity, entry, adapter_id)
+        check: Callable[[Session], Entry],
+    ) -> Logged:
+        hashed = digest(kind, adapter_id, identity, request)
+        submission = Submission(principal, kind, adapter_id, identity, hashed, lambda session, _: check(session))
+        return self._intake.accept_alone(submission)
 
 
 def _shape(request: AdapterRequest, pool: PoolRow) -> LoraSettings:

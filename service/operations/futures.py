@@ -1,52 +1,148 @@
-"""Waits for the outcomes of requests. They are read from the log; a coordinator only says when to look."""
+"""Waits for the outcomes of requests, and cancels them. The log decides, and the pools' feeds save reading it."""
 
 import time
 from collections import Counter
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
 
 from starlette.concurrency import run_in_threadpool
 
-from pissa_serve.clients.errors import UnavailableError
+from pissa_serve.clients.errors import PissaError
 from pissa_serve.service.base.principal import Principal
+from pissa_serve.service.operations.obstacles import Obstacles
+from pissa_serve.service.operations.watch import Listener, Watch, concluded
 from pissa_serve.service.pools.coordinators import Coordinators
-from pissa_serve.service.records.database import Database, find
-from pissa_serve.service.records.pools import PoolRecords
-from pissa_serve.service.records.tables import RequestRow
+from pissa_serve.service.records import requests
+from pissa_serve.service.records.database import Database
+from pissa_serve.service.records.notices import Ended
+from pissa_serve.service.records.requests import Logged
 
-LOOK_EVERY_SECONDS = 5.0
-LONG_WAITS, SHORT_SECONDS = 256, 0.5
-"""A wait holds one of a replica's places. A tenant's further waits are cut short, so that others get a turn."""
+CHECK_POOL_SECONDS = 1.0
+READ_LOG_SECONDS = 5.0
+"""A feed is only a hint, so a long wait reads the log this often."""
+ANSWER_BYTES = 8 * 2**20
+LONG_WAITS, LONG_WAITS_IN_ALL, SHORT_SECONDS = 256, 8192, 0.5
+"""A wait holds one of a replica's places. Beyond so many of one tenant, or of all, further ones are cut short."""
+
+
+class Waited(NamedTuple):
+    ended: list[Logged]
+    queued: list[Logged]
+    errors: dict[str, PissaError]
+    """For the ids that are unknown, or cannot run at present."""
 
 
 class Futures:
-    def __init__(self, database: Database, coordinators: Coordinators) -> None:
-        self._database, self._coordinators, self._pools = database, coordinators, PoolRecords(database)
+    def __init__(self, database: Database, coordinators: Coordinators, watch: Watch) -> None:
+        self._database, self._coordinators, self._watch = database, coordinators, watch
+        self._obstacles = Obstacles(database, coordinators)
         self._waits: Counter[str] = Counter()
+        self._all_waits = 0
 
-    async def wait(self, principal: Principal, request_id: str, seconds: float) -> RequestRow:
-        """The request once it has ended, or as it is after so long. Its `result` is JSON."""
-        if self._waits[principal.tenant] >= LONG_WAITS:
+    async def wait(self, principal: Principal, request_id: str, seconds: float) -> Logged:
+        """The request once it has ended, or as it is after so long."""
+        waited = await self.wait_for_any(principal, [request_id], seconds)
+        if waited.errors:
+            raise waited.errors[request_id]
+        return (waited.ended or waited.queued)[0]
+
+    async def wait_for_any(self, principal: Principal, ids: Iterable[str], seconds: float) -> Waited:
+        """Returns once one has ended or has an error, or after so long. Large results may be left for the next call."""
+        if self._waits[principal.tenant] >= LONG_WAITS or self._all_waits >= LONG_WAITS_IN_ALL:
             seconds = min(seconds, SHORT_SECONDS)
+        distinct = list(dict.fromkeys(ids))
         self._waits[principal.tenant] += 1
+        self._all_waits += 1
         try:
-            return await self._wait(principal, request_id, time.monotonic() + seconds)
+            with self._watch.listening(distinct) as listener:
+                waited = await self._wait(principal, distinct, listener, seconds)
         finally:
             self._waits[principal.tenant] -= 1
+            self._all_waits -= 1
+        return await self._with_results(waited)
 
-    async def _wait(self, principal: Principal, request_id: str, deadline: float) -> RequestRow:
-        while (row := await run_in_threadpool(self._read, principal, request_id)).status == "queued":
-            if (left := deadline - time.monotonic()) <= 0:
+    async def cancel(self, principal: Principal, request_id: str) -> Logged:
+        def write() -> Logged:
+            with self._database.connection() as connection:
+                return requests.cancel(connection, principal, request_id)
+
+        request = await run_in_threadpool(write)
+        if request.error and request.error["code"] == "cancelled":
+            self._coordinators.cancelled(request.pool, request.id)
+            self._watch.hear(Ended(request.id, "failed", request.error))
+        return request
+
+    async def _wait(self, principal: Principal, ids: list[str], listener: Listener, seconds: float) -> Waited:
+        recalled = filter(None, map(self._watch.recall, ids))
+        known = {request.id: request for request in recalled if request.visible_to(principal)}
+        unsure = {each for each in ids if each not in known or (not seconds and known[each].status == "queued")}
+        start = read_at = time.monotonic()
+        blocked: dict[str, PissaError] = {}
+        expired = not seconds
+        while True:
+            if unsure:
+                await self._refresh(principal, unsure, known, listener)
+            waited = _sorted(ids, known, blocked)
+            if waited.ended or waited.errors or expired:
+                return waited
+            self._watch.follow(listener, {request.pool for request in waited.queued})
+            await listener.sleep(min(CHECK_POOL_SECONDS, start + seconds - time.monotonic()))
+            heard, listener.heard = listener.heard, []
+            known |= {ended.id: concluded(known[ended.id], ended) for ended in heard if ended.status}
+            unsure = {ended.id for ended in heard if not ended.status}
+            if heard:
+                continue
+            present = time.monotonic()
+            expired = present - start >= seconds
+            if expired or present - start > 0.9 * CHECK_POOL_SECONDS:  # a timer may ring a little early
+                blocked = await self._obstacles.of(waited.queued)
+            if listener.missed or blocked or expired or present - read_at >= READ_LOG_SECONDS:
+                unsure, read_at, listener.missed = set(ids), present, False
+
+    async def _refresh(self, principal: Principal, ids: set[str], known: dict[str, Logged], listener: Listener) -> None:
+        def read() -> dict[str, Logged]:
+            with self._database.connection() as connection:
+                return requests.read(connection, principal, ids)
+
+        found = await run_in_threadpool(read)
+        ended_meanwhile = {ended.id for ended in listener.heard}
+        for request_id in ids - found.keys():
+            known.pop(request_id, None)
+        for request in found.values():
+            known[request.id] = request
+            if request.status != "queued":
+                self._watch.forget(request.id)
+            elif request.id not in ended_meanwhile:
+                self._watch.remember(request)
+
+    async def _with_results(self, waited: Waited) -> Waited:
+        chosen, size = [], 0
+        for request in waited.ended:
+            size += request.result_bytes
+            if chosen and size > ANSWER_BYTES:
                 break
-            if not await self._coordinators.wait(row.pool, row.id, min(left, LOOK_EVERY_SECONDS)):
-                await run_in_threadpool(self._check_pool, row.pool)
-        return row
+            chosen.append(request)
+        if unread := [request.id for request in chosen if request.result_bytes and request.result is None]:
+            results = await run_in_threadpool(self._read_results, unread)
+            waited.errors.update({each: requests.unknown(each) for each in unread if each not in results})
+            kept = [request for request in chosen if request.id not in waited.errors]
+            chosen = [request._replace(result=results.get(request.id, request.result)) for request in kept]
+        return waited._replace(ended=chosen)
 
-    def _read(self, principal: Principal, request_id: str) -> RequestRow:
-        with self._database.transaction() as session:
-            return find(session, RequestRow, principal, request_id, "future")
+    def _read_results(self, ids: Collection[str]) -> dict[str, bytes]:
+        with self._database.connection() as connection:
+            return requests.read_results(connection, ids)
 
-    def _check_pool(self, pool_id: str) -> None:
-        """Waiting for a pool that is not coming would be a hang."""
-        pool = self._pools.get(pool_id)
-        if (state := self._coordinators.state(pool)).status in ("stopped", "failed"):
-            why = f"cannot start: {state.error.message}" if state.error else "is stopped."
-            raise UnavailableError(f"The pool for {pool.name} {why} The request is kept, and runs once it starts.")
+
+def _sorted(ids: list[str], known: dict[str, Logged], blocked: dict[str, PissaError]) -> Waited:
+    waited = Waited([], [], {})
+    for request_id in ids:
+        if (request := known.get(request_id)) is None:
+            waited.errors[request_id] = requests.unknown(request_id)
+        elif request.status != "queued":
+            waited.ended.append(request)
+        elif request_id in blocked:
+            waited.errors[request_id] = blocked[request_id]
+        else:
+            waited.queued.append(request)
+    return waited

@@ -1,91 +1,134 @@
-"""Writes requests to the log: once each, in their adapter's order, within the tenant's quotas."""
+"""Accepts requests. Those that arrive together share one commit, and one call to their pool's coordinator."""
 
+import asyncio
+import functools
 import hashlib
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 from sqlalchemy import select
-from sqlalchemy.orm import Session
+from sqlalchemy.exc import OperationalError
 
-from pissa_serve.clients.errors import ConflictError, NotFoundError, PissaError
+from pissa_serve.clients.errors import PissaError
 from pissa_serve.clients.schemas.base import Schema
 from pissa_serve.clients.schemas.futures import Kind
 from pissa_serve.service.base.logs import learn
 from pissa_serve.service.base.settings import Settings
+from pissa_serve.service.operations.watch import Watch
 from pissa_serve.service.pools.coordinators import Coordinators
-from pissa_serve.service.records import quotas
-from pissa_serve.service.records.database import Database
-from pissa_serve.service.records.tables import AdapterRow, RequestRow, new_id, now
+from pissa_serve.service.records.database import Database, is_deadlock, plausible
+from pissa_serve.service.records.intake import Identity, Submission, append, no_adapter
+from pissa_serve.service.records.notices import Accepted
+from pissa_serve.service.records.requests import Logged
+from pissa_serve.service.records.tables import AdapterRow
 
+MAX_GROUP = 128
+"""Other writers wait while a group is written."""
+DEADLOCK_TRIES = 3
 Found = TypeVar("Found")
 
 
-@dataclass(frozen=True)
-class Identity:
-    """How a repeat is recognized. Without `seq`, a request takes the place after all that have been accepted."""
-
-    key: str | None = None
-    seq: int | None = None
-    note: dict[str, Any] | None = None
-    """Kept with the request, for the protocol that accepted it."""
-
-
-@dataclass(frozen=True)
-class Entry:
-    """A request that has been checked."""
-
-    pool: str
-    payload: Schema
-    tokens: int = 0
-    adapter: AdapterRow | None = None
-
-
 class Intake:
-    def __init__(self, settings: Settings, database: Database, coordinators: Coordinators) -> None:
-        self._settings, self._database, self._coordinators = settings, database, coordinators
+    def __init__(self, settings: Settings, database: Database, coordinators: Coordinators, watch: Watch) -> None:
+        self._settings, self._database, self._coordinators, self._watch = settings, database, coordinators, watch
+        self._waiting: list[tuple[Submission, asyncio.Future[Logged]]] = []
+        self._writing: asyncio.Task[None] | None = None
+        self._writer = ThreadPoolExecutor(1, "intake")
+        self._owner = functools.lru_cache(2**14)(self._read_owner)
 
-    def accept(
-        self,
-        tenant: str,
-        kind: Kind,
-        request: Schema,
-        identity: Identity,
-        check: Callable[[Session], Entry],
-        adapter_id: str | None = None,
-    ) -> RequestRow:
-        """The new row, or the one that this repeats. `check` runs under the tenant's lock, and only for a new one."""
-        text = request.model_dump_json(exclude_defaults=True).encode()
-        digest = hashlib.sha256(f"{kind} {adapter_id} {identity.seq} ".encode() + text).hexdigest()
-        with self._database.locked(tenant) as session:
-            if first := _first(session, tenant, adapter_id, identity):
-                if first.digest != digest and kind != "skip":
-                    raise ConflictError(
-                        f"This sequence number or Idempotency-Key was used for another request, {first.id}."
-                    )
-                return first
-            entry = check(session)
-            quotas.check_size(self._settings, entry.tokens)
-            if kind != "delete" and not _awaited(entry.adapter, identity.seq):
-                quotas.check_queue(session, self._settings, tenant, entry.tokens)
-            row = RequestRow(
-                id=new_id("request"),
-                tenant=tenant,
-                pool=entry.pool,
-                adapter=entry.adapter and entry.adapter.id,
-                seq=_place(entry.adapter, identity.seq) if entry.adapter else None,
-                key=identity.key,
-                digest=digest,
-                kind=kind,
-                tokens=entry.tokens,
-                note=identity.note,
-                error=None,
-                payload=text if entry.payload is request else entry.payload.model_dump_json().encode(),
-            )
-            session.add(row)
-        learn(future=row.id, adapter=row.adapter)
-        self._coordinators.announce(row.pool, row.id)
-        return row
+    async def accept(self, submission: Submission) -> Logged:
+        """The new request, or the one that it repeats. Nothing undoes what its check writes, if it is refused."""
+        answer: asyncio.Future[Logged] = asyncio.get_running_loop().create_future()
+        self._waiting.append((submission, answer))
+        if self._writing is None or self._writing.done():
+            self._writing = asyncio.create_task(self._write_groups())
+        return _noted(await answer)
+
+    def accept_alone(self, submission: Submission) -> Logged:
+        """On this thread and in a transaction of its own: for a large one, or one whose check writes."""
+        [outcome] = self._write([submission])
+        if isinstance(outcome, Exception):
+            raise outcome
+        return _noted(outcome)
+
+    async def _write_groups(self) -> None:
+        """Nothing waits for a group to fill: it is what has arrived during the last commit."""
+        while self._waiting:
+            group, self._waiting = self._waiting[:MAX_GROUP], self._waiting[MAX_GROUP:]
+            # A coordinator also locks adapters in this order, so on PostgreSQL neither holds what the other needs.
+            group.sort(key=lambda waiting: waiting[0].adapter or "")
+            submissions = [submission for submission, _ in group]
+            outcomes = await asyncio.get_running_loop().run_in_executor(self._writer, self._write, submissions)
+            for (_, answer), outcome in zip(group, outcomes, strict=True):
+                if answer.cancelled():
+                    continue
+                if isinstance(outcome, Exception):
+                    answer.set_exception(outcome)
+                else:
+                    answer.set_result(outcome)
+
+    def _write(self, group: Sequence[Submission], tries: int = DEADLOCK_TRIES) -> Sequence[Logged | Exception]:
+        try:
+            outcomes, notices = self._commit(group)
+        except OperationalError as error:
+            return self._write(group, tries - 1) if is_deadlock(error) and tries > 1 else [error] * len(group)
+        except Exception as error:
+            if len(group) == 1:
+                return [error]
+            return [outcome for each in group for outcome in self._write([each])]  # only its cause is to fail
+        for pool, accepted in notices.items():
+            self._coordinators.announce(pool, accepted)
+        return outcomes
+
+    def _commit(self, group: Sequence[Submission]) -> tuple[list[Logged | PissaError], dict[str, list[Accepted]]]:
+        outcomes: dict[str, Logged | PissaError] = {}
+        tenants: dict[str, str] = {}
+        for submission in group:
+            try:
+                tenants[submission.id] = self._tenant(submission)
+            except PissaError as refusal:
+                outcomes[submission.id] = refusal
+        new: list[tuple[Logged, Accepted]] = []
+        with self._database.locked(*tenants.values()) as session:
+            for submission in [each for each in group if each.id in tenants]:
+                try:
+                    logged, notice = append(session, self._settings, tenants[submission.id], submission)
+                except PissaError as refusal:
+                    if len(group) == 1:
+                        raise
+                    outcomes[submission.id] = refusal
+                else:
+                    outcomes[submission.id] = logged
+                    new += [(logged, notice)] if notice else []
+        notices: dict[str, list[Accepted]] = defaultdict(list)
+        for logged, notice in new:
+            self._watch.remember(logged)
+            notices[logged.pool].append(notice)
+        return [outcomes[submission.id] for submission in group], notices
+
+    def _tenant(self, submission: Submission) -> str:
+        """What the administrator sends to a tenant's adapter is that tenant's."""
+        if submission.adapter is None:
+            return submission.principal.tenant
+        if not plausible(submission.adapter):
+            raise no_adapter(submission.adapter)
+        return self._owner(submission.adapter) if submission.principal.is_admin else submission.principal.tenant
+
+    def _read_owner(self, adapter_id: str) -> str:
+        with self._database.connection() as connection:
+            tenant = connection.scalar(select(AdapterRow.tenant).where(AdapterRow.id == adapter_id))
+        if tenant is None:
+            raise no_adapter(adapter_id)
+        return tenant
+
+
+def digest(kind: Kind, adapter_id: str | None, identity: Identity, request: Schema | bytes) -> str:
+    """Tells a repeat from another request under its name. The log holds those of earlier releases, so this stays."""
+    hashed = hashlib.sha256(f"{kind} {adapter_id} {identity.seq} ".encode())
+    hashed.update(request if isinstance(request, bytes) else request.model_dump_json(exclude_defaults=True).encode())
+    return hashed.hexdigest()
 
 
 def looked_up(find: Callable[[], Found]) -> Callable[[], Found]:
@@ -101,35 +144,6 @@ def looked_up(find: Callable[[], Found]) -> Callable[[], Found]:
     return lambda: found
 
 
-def _first(session: Session, tenant: str, adapter_id: str | None, identity: Identity) -> RequestRow | None:
-    own, row = select(RequestRow).where(RequestRow.tenant == tenant), None
-    if identity.seq is not None:
-        row = session.scalar(own.where(RequestRow.adapter == adapter_id, RequestRow.seq == identity.seq))
-    if row is None and identity.key is not None:
-        row = session.scalar(own.where(RequestRow.key == identity.key))
-    return row
-
-
-def _awaited(adapter: AdapterRow | None, seq: int | None) -> bool:
-    """Whether later requests wait for this one, so that refusing it would keep the queue full for ever."""
-    return adapter is not None and seq == adapter.position + 1 and adapter.last_seq > adapter.position + 1
-
-
-def _place(adapter: AdapterRow, seq: int | None) -> int:
-    if seq is None:
-        seq = adapter.last_seq + 1
-    elif seq <= adapter.position:
-        raise ConflictError(
-            f"The turn of sequence number {seq} has passed: it came too late, or its result has expired. "
-            f"The adapter is at {adapter.position}."
-        )
-    adapter.last_seq, adapter.used = max(adapter.last_seq, seq), now()
-    return seq
-
-
-def open_adapter(session: Session, adapter_id: str) -> AdapterRow:
-    """An adapter that still takes requests."""
-    row = session.scalar(select(AdapterRow).where(AdapterRow.id == adapter_id))
-    if row is None or row.status in ("deleting", "deleted"):
-        raise NotFoundError(f"There is no adapter {adapter_id!r}.")
-    return row
+def _noted(logged: Logged) -> Logged:
+    learn(future=logged.id, adapter=logged.adapter)
+    return logged

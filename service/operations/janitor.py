@@ -7,6 +7,7 @@ from sqlalchemy import delete, exists, select, update
 from pissa_serve.actors.storage.store import open_store
 from pissa_serve.service.base.background import logged
 from pissa_serve.service.base.settings import Settings
+from pissa_serve.service.records import parts
 from pissa_serve.service.records.database import Database
 from pissa_serve.service.records.tables import AdapterRow, CheckpointRow, RequestRow, now
 
@@ -17,6 +18,8 @@ BATCH = 1000
 def sweep(settings: Settings, database: Database) -> None:
     """Several replicas may do this at once."""
     _sweep_requests(settings, database)
+    with database.connection() as connection:
+        parts.sweep(connection)
     with database.transaction() as session:
         checkpoints = session.scalars(select(CheckpointRow).where(CheckpointRow.expires <= now()).limit(BATCH)).all()
         unswept = AdapterRow.status == "deleted", AdapterRow.snapshot_seq >= 0
@@ -38,7 +41,9 @@ def sweep(settings: Settings, database: Database) -> None:
 
 
 def _sweep_requests(settings: Settings, database: Database) -> None:
-    expired = RequestRow.finished < now() - timedelta(seconds=settings.result_seconds), ~RequestRow.replay
+    # A cancelled request keeps its place in its adapter's order until its pool has passed it.
+    needed = RequestRow.replay | (RequestRow.status == "cancelled")
+    expired = RequestRow.finished < now() - timedelta(seconds=settings.result_seconds), ~needed
     while True:
         with database.transaction() as session:
             if not (numbers := session.scalars(select(RequestRow.number).where(*expired).limit(BATCH)).all()):

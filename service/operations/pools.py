@@ -8,6 +8,7 @@ from pissa_serve.service.base.pool_plan import plan_pool
 from pissa_serve.service.base.principal import Principal
 from pissa_serve.service.base.settings import Settings
 from pissa_serve.service.pools.coordinators import Coordinators
+from pissa_serve.service.records import pauses
 from pissa_serve.service.records.database import Database
 from pissa_serve.service.records.pools import PoolRecords
 from pissa_serve.service.records.tables import PoolRow
@@ -18,14 +19,14 @@ class Pools:
     """Every tenant sees and may use every pool. Routes keep starting and stopping to the administrator."""
 
     def __init__(self, settings: Settings, database: Database, coordinators: Coordinators) -> None:
-        self._settings, self._coordinators = settings, coordinators
+        self._settings, self._database, self._coordinators = settings, database, coordinators
         self.records = PoolRecords(database)
 
-    def all(self) -> tuple[PoolInfo, ...]:
-        return tuple(map(self._info, self.records.all()))
+    def all(self, principal: Principal) -> tuple[PoolInfo, ...]:
+        return tuple(self._info(principal, row) for row in self.records.all())
 
-    def get(self, pool_id: str) -> PoolInfo:
-        return self._info(self.records.get(pool_id))
+    def get(self, principal: Principal, pool_id: str) -> PoolInfo:
+        return self._info(principal, self.records.get(pool_id))
 
     def start(self, principal: Principal, request: PoolRequest) -> PoolInfo:
         """Starting a running pool with the same settings changes nothing. A budget left open agrees with any."""
@@ -33,19 +34,30 @@ class Pools:
         plan = plan_pool(request)
         if not any(row.wanted and row.name == plan.settings.name for row in self.records.all()):
             check_cluster_fit(plan.facts.layout.ranks)
-        pool = self._info(self.records.start(plan))
+        pool = self._info(principal, self.records.start(plan))
         left_open = {name for name in Budgets.model_fields if getattr(plan.settings, name) is None}
         if pool.settings.model_dump(exclude=left_open) != plan.settings.model_dump(exclude=left_open):
             raise ConflictError(f"A pool named {pool.name} is running with other settings. Stop it first.")
         return pool
 
-    def stop(self, pool_id: str) -> PoolInfo:
-        return self._info(self.records.stop(pool_id))
+    def stop(self, principal: Principal, pool_id: str) -> PoolInfo:
+        return self._info(principal, self.records.stop(pool_id))
+
+    def resume(self, principal: Principal, pool_id: str, tenant: str) -> PoolInfo:
+        """End the tenant's pause, if it has one."""
+        row = self.records.get(pool_id)
+        with self._database.transaction() as session:
+            pauses.resume(session, row.id, tenant)
+        return self._info(principal, row)
 
     def check_ready(self) -> None:
         """The message names no model, since the probe needs no key."""
-        if late := [pool for pool in self.all() if pool.status not in ("ready", "stopped")]:
-            raise UnavailableError(f"The pool {late[0].id} is not ready: its status is {late[0].status}.")
+        for row in self.records.all():
+            if (status := self._coordinators.state(row).status) not in ("ready", "stopped"):
+                raise UnavailableError(f"The pool {row.id} is not ready: its status is {status}.")
 
-    def _info(self, row: PoolRow) -> PoolInfo:
-        return pool_info(row, self._coordinators.state(row))
+    def _info(self, principal: Principal, row: PoolRow) -> PoolInfo:
+        with self._database.transaction() as session:
+            paused = pauses.in_force(session, row.id)
+        shown = [pause for pause in paused if principal.is_admin or pause.tenant == principal.tenant]
+        return pool_info(row, self._coordinators.state(row), shown)

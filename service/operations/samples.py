@@ -13,22 +13,21 @@ from pissa_serve.clients.schemas.sampling import SampleRequest, SamplingRequest
 from pissa_serve.service.base.principal import Principal
 from pissa_serve.service.base.settings import Settings
 from pissa_serve.service.operations.checkpoints import kept_checkpoint
-from pissa_serve.service.operations.intake import Entry, Identity, Intake, looked_up
-from pissa_serve.service.records.database import Database
-from pissa_serve.service.records.payloads import Frozen, Sampling
-from pissa_serve.service.records.pools import PoolRecords
-from pissa_serve.service.records.tables import RequestRow, now
+from pissa_serve.service.operations.intake import Intake, digest
+from pissa_serve.service.records.intake import Entry, Identity, Submission
+from pissa_serve.service.records.payloads import Frozen, Sampling, pack_payload
+from pissa_serve.service.records.pools import serving
+from pissa_serve.service.records.requests import Logged
+from pissa_serve.service.records.tables import now
 
 
 class Samples:
-    def __init__(self, settings: Settings, database: Database, intake: Intake) -> None:
-        self._settings, self._intake, self._pools = settings, intake, PoolRecords(database)
+    def __init__(self, settings: Settings, intake: Intake) -> None:
+        self._settings, self._intake = settings, intake
 
-    def submit(self, principal: Principal, request: SamplingRequest, identity: Identity) -> RequestRow:
-        serving = looked_up(lambda: self._pools.serving(request.model))
-
-        def check(session: Session) -> Entry:
-            pool = serving()
+    async def submit(self, principal: Principal, request: SamplingRequest, identity: Identity) -> Logged:
+        def check(session: Session, _: object) -> Entry:
+            pool = serving(session, request.model)
             cache_tokens = pool.settings["cache_tokens"]
             length = sample_length(
                 request, pool.facts["vocab_size"], pool.settings["max_sequence_tokens"], cache_tokens
@@ -41,9 +40,10 @@ class Samples:
                 seed=secrets.randbits(63) if request.seed is None else request.seed,
                 frozen=self._frozen(session, principal, request.checkpoint) if request.checkpoint else None,
             )
-            return Entry(pool.id, payload, tokens=tokens)
+            return Entry(pack_payload(payload), tokens, pool)
 
-        return self._intake.accept(principal.tenant, "sample", request, identity, check)
+        hashed = digest("sample", None, identity, request)
+        return await self._intake.accept(Submission(principal, "sample", None, identity, hashed, check))
 
     def _frozen(self, session: Session, principal: Principal, checkpoint_id: str) -> Frozen:
         row = kept_checkpoint(session, principal, checkpoint_id)

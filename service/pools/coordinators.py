@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -14,14 +14,15 @@ from pissa_serve.clients.errors import UnavailableError
 from pissa_serve.clients.schemas.pools import PoolState, Tier
 from pissa_serve.service.base.settings import Settings
 from pissa_serve.service.pools.coordinator import Coordinator
+from pissa_serve.service.pools.feed import Bookmark, News
 from pissa_serve.service.pools.ranks import release_places, reservation_name
+from pissa_serve.service.records.notices import Accepted
 from pissa_serve.service.records.tables import PoolRow
 
 NAMESPACE = "pissa"
 HEAD_NODE = {"node:__internal_head__": 0.001}
 """The API and the coordinators run there, so that losing a worker costs only its ranks."""
 ANSWER_SECONDS = 5.0
-ABSENT_SECONDS = 0.25
 SILENT_SECONDS = 120
 """A coordinator that answers nothing for so long is replaced."""
 
@@ -41,7 +42,7 @@ class Coordinators:
             if not pool.wanted and reservation_name(pool) not in self._released and not find_coordinator(pool):
                 release_places(pool)
                 self._released.add(reservation_name(pool))
-            if not pool.wanted or self._ask(pool.id, "confirm", self._settings):
+            if not pool.wanted or self._ask(pool.id, lambda actor: actor.confirm.remote(self._settings)):
                 self._heard.pop(pool.id, None)
                 continue
             options = {"name": pool.id, "namespace": NAMESPACE, "lifetime": "detached", "get_if_exists": True}
@@ -53,37 +54,42 @@ class Coordinators:
                 ray.kill(actor)
                 del self._heard[pool.id]
 
-    def announce(self, pool_id: str, request_id: str) -> None:
+    def announce(self, pool_id: str, accepted: list[Accepted]) -> None:
         if actor := self._actors.get(pool_id):
-            actor.announce.remote(request_id)
+            actor.announce.remote(accepted)
+
+    def cancelled(self, pool_id: str, request_id: str) -> None:
+        if actor := self._actors.get(pool_id):
+            actor.cancelled.remote(request_id)
 
     def release(self, pool_id: str, adapter_id: str) -> None:
         if actor := self._actors.get(pool_id):
             actor.release.remote(adapter_id)
 
-    async def wait(self, pool_id: str, request_id: str, seconds: float) -> bool:
-        """True as soon as the request has ended. False after so long, or earlier if the coordinator is away."""
+    async def follow(self, pool_id: str, bookmark: Bookmark | None, seconds: float) -> News | None:
+        """What the pool's feed says within so long. None if the coordinator is away."""
         if actor := self._actors.get(pool_id):
             with suppress(RayError, TimeoutError):
-                return bool(await asyncio.wait_for(actor.wait.remote(request_id, seconds), seconds + 1))
-        await asyncio.sleep(min(seconds, ABSENT_SECONDS))
-        return False
+                async with asyncio.timeout(seconds + ANSWER_SECONDS):
+                    news: News = await actor.follow.remote(bookmark, seconds)
+                    return news
+        return None
 
     def state(self, pool: PoolRow) -> PoolState:
         if not pool.wanted:
             return PoolState(status="stopped")
-        return self._ask(pool.id, "state", pool.generation) or PoolState(status="starting")
+        return self._ask(pool.id, lambda actor: actor.state.remote(pool.generation)) or PoolState(status="starting")
 
     def tiers(self, pool_id: str, adapter_ids: list[str]) -> dict[str, Tier]:
-        return self._ask(pool_id, "tiers", adapter_ids) or {}
+        return self._ask(pool_id, lambda actor: actor.tiers.remote(adapter_ids)) or {}
 
     def metrics(self, pool_id: str) -> list[Metric]:
-        return self._ask(pool_id, "metrics") or []
+        return self._ask(pool_id, lambda actor: actor.metrics.remote()) or []
 
-    def _ask(self, pool_id: str, method: str, *args: object) -> Any:
+    def _ask(self, pool_id: str, call: Callable[[Any], Any]) -> Any:
         if actor := self._actors.get(pool_id):
             with suppress(RayError):
-                return ray.get(getattr(actor, method).remote(*args), timeout=ANSWER_SECONDS)
+                return ray.get(call(actor), timeout=ANSWER_SECONDS)
         return None
 
 

@@ -8,7 +8,20 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import URL, BigInteger, Engine, Select, create_engine, event, func, literal, make_url, select
+from sqlalchemy import (
+    URL,
+    BigInteger,
+    Connection,
+    Engine,
+    Select,
+    bindparam,
+    create_engine,
+    event,
+    func,
+    literal,
+    make_url,
+    select,
+)
 from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 from sqlalchemy.orm import Session, sessionmaker
 
@@ -22,6 +35,8 @@ CONNECTIONS = 16
 """The most that one process opens."""
 CONNECT_SECONDS = 10
 _SERVER_LOCK = 2**32  # above those that names give
+_LOCK = select(func.pg_advisory_xact_lock(bindparam("key", type_=BigInteger)))
+_ID = re.compile(r"[a-z0-9-]{1,64}")
 _MIGRATIONS = str(Path(__file__).with_name("migrations"))
 _TOO_NEW = "The database was written by a newer release of pissa-serve"
 _DRIVERS = {"postgres": "postgresql+psycopg", "postgresql": "postgresql+psycopg"}
@@ -32,23 +47,32 @@ class Database:
         self.engine = _engine(settings)
         self._sqlite = self.engine.dialect.name == "sqlite"
         self._sessions = sessionmaker(self.engine, expire_on_commit=False)
-        self._queues: dict[str, threading.Lock] = {}
+        self._queues: dict[int, threading.Lock] = {}
 
     def transaction(self) -> AbstractContextManager[Session]:
         """Commits on leaving. Rows stay readable afterwards."""
         return self._sessions.begin()
 
+    def connection(self) -> AbstractContextManager[Connection]:
+        """A transaction without the ORM's bookkeeping. It commits on leaving."""
+        return self.engine.begin()
+
     @contextmanager
-    def locked(self, name: str) -> Iterator[Session]:
-        """A transaction that excludes all others under this name, in any process."""
-        # Threads queue here. SQLite has one lock for everything, and its waiters poll; on PostgreSQL one tenant's
-        # waiters would take up all the connections.
-        queue = self._queues.setdefault("" if self._sqlite else name, threading.Lock())
-        with queue, self.transaction() as session:
+    def locked(self, *names: str) -> Iterator[Session]:
+        """A transaction that excludes all others under any of these names, in any process."""
+        # Everybody takes the locks in one order, so that no two wait for each other.
+        keys = [0] if self._sqlite else sorted({zlib.crc32(name.encode()) for name in names})
+        with ExitStack() as stack:
+            # Threads queue here. SQLite has one lock for everything, and its waiters poll; on PostgreSQL one tenant's
+            # waiters would take up all the connections.
+            for key in keys:
+                stack.enter_context(self._queues.setdefault(key, threading.Lock()))
+            session = stack.enter_context(self.transaction())
             if self._sqlite:
                 session.connection().exec_driver_sql("BEGIN IMMEDIATE")
             else:
-                session.execute(select(func.pg_advisory_xact_lock(literal(zlib.crc32(name.encode()), BigInteger))))
+                for key in keys:
+                    session.connection().execute(_LOCK, {"key": key})
             yield session
 
     @contextmanager
@@ -105,10 +129,19 @@ class Database:
             ) from None
 
 
+def is_deadlock(error: DBAPIError) -> bool:
+    """PostgreSQL has undone the transaction in favour of another, and it can be tried again."""
+    return getattr(error.orig, "sqlstate", None) == "40P01"
+
+
+def plausible(record_id: str) -> bool:
+    """Whether to look for it at all: PostgreSQL raises on a NUL."""
+    return _ID.fullmatch(record_id) is not None
+
+
 def find(session: Session, table: type[Record], principal: Principal, record_id: str, noun: str) -> Record:
     """The record with this id. Somebody else's cannot be told from one that does not exist."""
-    plausible = re.fullmatch(r"[a-z0-9-]{1,64}", record_id)  # PostgreSQL raises on a NUL
-    row = session.scalar(visible(table, principal).where(table.id == record_id)) if plausible else None
+    row = session.scalar(visible(table, principal).where(table.id == record_id)) if plausible(record_id) else None
     if row is None:
         raise NotFoundError(f"There is no {noun} {record_id[:100]!r}.")
     return row
@@ -127,17 +160,18 @@ def newest_first(
 
 
 def _engine(settings: Settings) -> Engine:
-    options = {"pool_size": CONNECTIONS, "max_overflow": 0, "pool_pre_ping": True, "hide_parameters": True}
+    options = {"pool_size": CONNECTIONS, "max_overflow": 0, "hide_parameters": True}
     try:
         url = _url(settings)
         if url.get_backend_name() == "postgresql":
             patient = url.update_query_dict({"connect_timeout": str(CONNECT_SECONDS), **url.query})
-            return create_engine(patient, isolation_level="READ COMMITTED", **options)  # reads follow the lock
+            # At this level, what is read after taking a lock is up to date.
+            return create_engine(patient, isolation_level="READ COMMITTED", pool_pre_ping=True, **options)
         if url.get_backend_name() != "sqlite":
             raise InvalidRequestError("database_url must name a PostgreSQL or an SQLite database.")
         if url.database in (None, "", ":memory:"):
             raise InvalidRequestError("database_url must name a file: several processes share the records.")
-        engine = create_engine(url, **options)
+        engine = create_engine(url, pool_use_lifo=True, **options)  # the last one used has the warmest cache
     except ImportError:
         raise InvalidRequestError(
             "The driver for database_url is missing. For postgresql://, run: pip install 'pissa-serve[postgres]'"

@@ -11,6 +11,9 @@ from pissa_serve.service.base.principal import ADMIN, Principal
 from pissa_serve.service.records.database import Database, find
 from pissa_serve.service.records.tables import PoolRow, new_id
 
+_ALL = select(PoolRow).order_by(PoolRow.number)
+_RUNNING = _ALL.where(PoolRow.wanted)
+
 
 class PoolRecords:
     """A pool's record outlives its ranks: its adapters are there again when a pool of that name starts."""
@@ -20,7 +23,7 @@ class PoolRecords:
 
     def all(self) -> Sequence[PoolRow]:
         with self._database.transaction() as session:
-            return session.scalars(select(PoolRow).order_by(PoolRow.number)).all()
+            return session.scalars(_ALL).all()
 
     def get(self, pool_id: str) -> PoolRow:
         with self._database.transaction() as session:
@@ -28,14 +31,8 @@ class PoolRecords:
 
     def serving(self, model: str) -> PoolRow:
         """The running pool that a tenant means."""
-        running = [row for row in self.all() if row.wanted]
-        names = [(row.name, row) for row in running]
-        names += [(other, row) for row in running for other in (row.alias, row.settings["model"])]
-        for name, row in names:
-            if name.rstrip("/") == model.rstrip("/"):
-                return row
-        served = f"Pools run for: {', '.join(row.name for row in running)}." if running else "No pool is running."
-        raise NotFoundError(f"No pool serves {model[:200]!r}. {served} The operator starts one with --model.")
+        with self._database.transaction() as session:
+            return serving(session, model)
 
     def start(self, plan: PoolPlan) -> PoolRow:
         """A pool of that name that is already running stays as it is."""
@@ -60,6 +57,17 @@ class PoolRecords:
             session.execute(update(PoolRow).where(PoolRow.configured, PoolRow.name.not_in(names)).values(wanted=False))
             for plan in plans:
                 _want(session, _named(session, plan), plan, configured=True)
+
+
+def serving(session: Session, model: str) -> PoolRow:
+    running = session.scalars(_RUNNING).all()
+    names = [(row.name, row) for row in running]
+    names += [(other, row) for row in running for other in (row.alias, row.settings["model"])]
+    for name, row in names:
+        if name.rstrip("/") == model.rstrip("/"):
+            return row
+    served = f"Pools run for: {', '.join(row.name for row in running)}." if running else "No pool is running."
+    raise NotFoundError(f"No pool serves {model[:200]!r}. {served} The operator starts one with --model.")
 
 
 def _named(session: Session, plan: PoolPlan) -> PoolRow:

@@ -1,11 +1,21 @@
 """What a tenant holds, against its limits. Call these under the tenant's lock, before adding to it."""
 
-from sqlalchemy import func, select
+from sqlalchemy import bindparam, func, select
 from sqlalchemy.orm import Session
 
 from pissa_serve.clients.errors import QuotaError, TooLargeError, TooManyRequestsError
 from pissa_serve.service.base.settings import Settings
-from pissa_serve.service.records.tables import AdapterRow, CheckpointRow, JobRow, RequestRow
+from pissa_serve.service.records.tables import AdapterRow, CheckpointRow, JobRow, PartRow, RequestRow
+
+_REQUESTS, _PARTS = RequestRow.__table__.c, PartRow.__table__.c
+_QUEUED = _REQUESTS.status == "queued", _REQUESTS.tenant == bindparam("tenant")
+_UPLOADED = _PARTS.tenant == bindparam("tenant")
+QUEUE = (
+    select(func.count()).where(*_QUEUED).label("queued_requests"),
+    select(func.coalesce(func.sum(_REQUESTS.tokens), 0)).where(*_QUEUED).label("queued_tokens"),
+    select(func.coalesce(func.sum(_PARTS.tokens), 0)).where(_UPLOADED).label("uploaded_tokens"),
+)
+"""Columns for a statement with the parameter `tenant`."""
 
 
 def stored_bytes(session: Session, tenant: str) -> int:
@@ -41,11 +51,10 @@ def check_size(settings: Settings, tokens: int) -> None:
         raise TooLargeError(f"The request has {tokens:,} tokens. A tenant may queue {settings.max_queued_tokens:,}.")
 
 
-def check_queue(session: Session, settings: Settings, tenant: str, tokens: int) -> None:
-    query = select(func.count(), func.sum(RequestRow.tokens))
-    count, queued = session.execute(query.where(RequestRow.status == "queued", RequestRow.tenant == tenant)).one()
-    if count >= settings.max_queued_requests or (queued or 0) + tokens > settings.max_queued_tokens:
+def check_queue(settings: Settings, tenant: str, count: int, held: int, tokens: int) -> None:
+    """Whether there is room for `tokens` more, beside `count` requests and `held` tokens."""
+    if count >= settings.max_queued_requests or held + tokens > settings.max_queued_tokens:
         raise TooManyRequestsError(
-            f"{tenant} has queued {count:,} requests with {queued or 0:,} tokens. "
+            f"{tenant} has queued {count:,} requests with {held:,} tokens. "
             f"The limits are {settings.max_queued_requests:,} and {settings.max_queued_tokens:,}."
         )

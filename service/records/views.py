@@ -1,13 +1,15 @@
 """Records as clients see them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from pissa_serve.clients.schemas.adapters import AdapterInfo
 from pissa_serve.clients.schemas.base import Answer
 from pissa_serve.clients.schemas.checkpoints import CheckpointInfo
 from pissa_serve.clients.schemas.futures import Receipt
-from pissa_serve.clients.schemas.pools import Budgets, PoolInfo, PoolState, Tier
-from pissa_serve.service.records.tables import AdapterRow, CheckpointRow, Owned, PoolRow, RequestRow
+from pissa_serve.clients.schemas.pools import Budgets, Pause, PoolInfo, PoolState, Tier
+from pissa_serve.service.records.requests import Logged
+from pissa_serve.service.records.tables import AdapterRow, CheckpointRow, Owned, PoolRow
 
 
 def adapter_info(row: AdapterRow, model: str, tier: Tier | None = None) -> AdapterInfo:
@@ -20,13 +22,14 @@ def checkpoint_info(row: CheckpointRow, model: str) -> CheckpointInfo:
     return CheckpointInfo(**_columns(row, CheckpointInfo), model=model, metadata=row.labels)
 
 
-def pool_info(row: PoolRow, state: PoolState) -> PoolInfo:
+def pool_info(row: PoolRow, state: PoolState, paused: Sequence[Pause] = ()) -> PoolInfo:
     chosen = {name: value for name, value in state.budgets or Budgets() if row.settings[name] is None}
-    return PoolInfo(**_columns(row, PoolInfo) | {"settings": row.settings | chosen}, **row.facts, **dict(state))
+    recorded = _columns(row, PoolInfo) | {"settings": row.settings | chosen}
+    return PoolInfo(**recorded, **row.facts, **dict(state), paused=tuple(paused))
 
 
-def receipt(row: RequestRow) -> Receipt:
-    return Receipt(**_columns(row, Receipt))
+def receipt(request: Logged) -> Receipt:
+    return Receipt.model_validate(request, from_attributes=True)
 
 
 def _columns(row: Owned, answer: type[Answer]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, ConfigDict, Field, StringConstraints, model
 
 from pissa_serve.clients.schemas.base import Location, Schema, Seed
 from pissa_serve.clients.schemas.lora import LoraRank
-from pissa_serve.clients.schemas.training import AdamSettings, Listed
+from pissa_serve.clients.schemas.training import AdamSettings, Listed, StepRequest
 from pissa_serve.service.http.tinker.names import OWN_LABELS
 
 MAX_METADATA_BYTES = 2**14
@@ -111,9 +111,8 @@ class AdamParams(AdamSettings):
     learning_rate: float = Field(1e-4, ge=0, le=1e6)
     eps: float = Field(1e-12, ge=1e-30, le=1e6)
 
-    def settings(self) -> AdamSettings:
-        """The log leaves defaults out, and reads them back as AdamSettings' own."""
-        return AdamSettings(**self.model_dump())
+    def settings(self) -> StepRequest:
+        return StepRequest(**self.model_dump())
 
 
 class OptimStep(InSequence):
@@ -198,6 +197,10 @@ class Sample(Body):
 class RetrieveFuture(Body):
     request_id: Id
     allow_metadata_only: bool = False
+
+
+class CancelFuture(Body):
+    request_id: Id
 
 
 class WeightsInfo(Body):

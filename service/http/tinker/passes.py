@@ -1,4 +1,4 @@
-"""Translates a `forward_backward` body into datums and a loss, and the result back."""
+"""Translates a `forward_backward` body into columns and a loss, and the result back."""
 
 import itertools
 from collections.abc import Sequence
@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from typing import Any, get_args
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pissa_serve.clients.errors import InvalidRequestError, TooLargeError
+from pissa_serve.clients.schemas.columns import FLOAT_COLUMNS, ID_COLUMNS, Columns, Scores
 from pissa_serve.clients.schemas.problems import validated
-from pissa_serve.clients.schemas.training import Datum, Loss, LossName, PassResult
+from pissa_serve.clients.schemas.training import MAX_SEQUENCE_TOKENS, Loss, LossName
 from pissa_serve.service.http.tinker.messages import decode, encode
 from pissa_serve.service.http.tinker.tensors import FLOAT32, INT32, INT64, pack, read_tensor, unpack
 
@@ -22,19 +24,23 @@ _SETTINGS = {"clip_low_threshold": "clip_low", "clip_high_threshold": "clip_high
 _INPUTS = {"target_tokens": "targets", "weights": "weights", "logprobs": "logprobs", "advantages": "advantages"}
 
 
-@dataclass(frozen=True)
-class Pass:
-    """A datum with K targets at each position becomes K datums, whose losses add up to the same sum."""
+Arrays = dict[str, NDArray[Any]]
+"""One sequence, by column."""
 
-    data: list[Datum]
+
+@dataclass(frozen=True)
+class TinkerPass:
+    """A datum with K targets at each position becomes K sequences, whose losses add up to the same sum."""
+
+    columns: Columns
     loss: Loss
-    columns: list[int]
+    widths: list[int]
     """For each of Tinker's datums its K, or 0 where its targets are a vector."""
 
 
-def read_pass(request: Any) -> Pass:
-    data: list[Datum] = []
-    loss, columns = _loss(request), []
+def read_pass(request: Any) -> TinkerPass:
+    sequences: list[Arrays] = []
+    loss, widths = _loss(request), []
     targets_left, chunks_left = MAX_TARGETS, MAX_CHUNKS
     _check_count(len(request.data))
     for index, encoded in enumerate(request.data):
@@ -45,20 +51,24 @@ def read_pass(request: Any) -> Pass:
             tokens, inputs = _tokens(datum), _inputs(datum, targets_left)
             targets = inputs["targets"]
             targets_left -= targets.size
-            columns.append(targets.shape[1] if targets.ndim == 2 else 0)
-            _check_count(len(data) + (columns[-1] or 1))
-            for column in range(columns[-1] or 1):
-                values = {name: array[:, column] if array.ndim == 2 else array for name, array in inputs.items()}
-                data.append(validated(Datum, {"tokens": tokens, **values}))
+            widths.append(targets.shape[1] if targets.ndim == 2 else 0)
+            _check_count(len(sequences) + (widths[-1] or 1))
+            _check_values(tokens, inputs, loss)
+            for k in range(widths[-1] or 1):
+                values = {name: array[:, k] if array.ndim == 2 else array for name, array in inputs.items()}
+                sequences.append({"tokens": tokens, **values})
         except (InvalidRequestError, TooLargeError) as error:
             raise type(error)(f"Datum {index}: {error}") from None
-    return Pass(data, loss, columns)
+    return TinkerPass(_columns(sequences), loss, widths)
 
 
-def write_pass(result: PassResult, columns: Sequence[int]) -> bytes:
-    rows, records = iter(result.logprobs), []
-    for width, group in itertools.groupby(columns):
-        pieces = [pack(np.transpose([next(rows) for _ in range(width or 1)]), FLOAT32) for _ in group]
+def write_pass(scores: Scores, widths: Sequence[int]) -> bytes:
+    logprobs, offsets = unpack(scores.logprobs, FLOAT32), unpack(scores.offsets, INT32)
+    # A datum's K sequences lie end to end, and Tinker wants K values at each position.
+    firsts = offsets[[0, *itertools.accumulate(width or 1 for width in widths)]].tolist()
+    spans, records = itertools.pairwise(firsts), []
+    for width, group in itertools.groupby(widths):
+        pieces = [logprobs[slice(*next(spans))].reshape(width or 1, -1).T.tobytes() for _ in group]
         batch = {
             "data": b"".join(pieces),
             "offsets": pack([0, *itertools.accumulate(map(len, pieces))], INT64),
@@ -66,13 +76,40 @@ def write_pass(result: PassResult, columns: Sequence[int]) -> bytes:
             "trailing_shape": [width] if width else [],
         }
         records.append({"fields": [{"key": "logprobs", "value": batch}], "num_datums": len(pieces)})
-    metrics = [{"key": "loss:sum", "value": result.loss}]
+    metrics = [{"key": "loss:sum", "value": scores.loss}]
     return encode("PassOutput", output_type="ArrayRecord", records=records, metrics=metrics)
 
 
 def _check_count(datums: int) -> None:
     if datums > MAX_DATUMS:
         raise TooLargeError(f"A request may have {MAX_DATUMS:,} datums. Each column of 2-D targets counts as one.")
+
+
+def _check_values(tokens: NDArray[Any], inputs: Arrays, loss: Loss) -> None:
+    targets = inputs["targets"]
+    if len(tokens) != len(targets):
+        raise InvalidRequestError(f"There are {len(tokens)} tokens but {len(targets)} targets.")
+    if not 0 < len(tokens) <= MAX_SEQUENCE_TOKENS:
+        raise InvalidRequestError(f"It has {len(tokens):,} tokens, not 1 to {MAX_SEQUENCE_TOKENS:,}.")
+    for name, array in inputs.items():
+        if array.dtype.kind == "f" and not np.isfinite(array).all():
+            raise InvalidRequestError(f"Every value of {name} must be finite.")
+    if targets.min() < 0 or targets.max() >= 2**31 or (targets.dtype.kind == "f" and (targets % 1).any()):
+        raise InvalidRequestError("Every target must be a token's id: a whole number from 0.")
+    for name in ("logprobs", "advantages"):
+        if (name in inputs) == (loss.name == "cross_entropy"):
+            raise InvalidRequestError(f"the loss {loss.name} {'does not use' if name in inputs else 'needs'} {name}.")
+
+
+def _columns(sequences: list[Arrays]) -> Columns:
+    if not sequences:
+        raise InvalidRequestError("The batch is empty.")
+    columns = {"offsets": pack([0, *itertools.accumulate(len(each["tokens"]) for each in sequences)], INT32)}
+    for name in (*ID_COLUMNS, *FLOAT_COLUMNS):
+        if any(name in each for each in sequences):  # only weights can be in some and not in others
+            arrays = [each[name] if name in each else np.ones(len(each["tokens"]), np.float32) for each in sequences]
+            columns[name] = pack(np.concatenate(arrays), INT32 if name in ID_COLUMNS else FLOAT32)
+    return Columns(**columns)
 
 
 def _loss(request: Any) -> Loss:
@@ -96,7 +133,7 @@ def _tokens(datum: Any) -> Any:
         if others := {field.name for field, _ in chunk.ListFields()} - {"encoded_text"}:
             raise InvalidRequestError(f"Chunks of the type {min(others)} are not supported, only encoded_text.")
         texts.append(unpack(decode("Text", chunk.encoded_text).tokens, INT32))
-    return np.concatenate(texts) if texts else []
+    return np.concatenate(texts) if texts else np.zeros(0, np.int32)
 
 
 def _inputs(datum: Any, max_elements: int) -> dict[str, Any]:

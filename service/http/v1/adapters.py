@@ -7,10 +7,12 @@ from fastapi import APIRouter, Depends, Query
 from pissa_serve.clients.schemas.adapters import AdapterInfo, AdapterRequest, History, LoadRequest
 from pissa_serve.clients.schemas.base import Name, Page
 from pissa_serve.clients.schemas.checkpoints import SaveRequest
+from pissa_serve.clients.schemas.columns import BatchRequest, ForwardBatch, TrainStepBatch
 from pissa_serve.clients.schemas.futures import MAX_SEQ, Receipt
-from pissa_serve.clients.schemas.training import AdamSettings, ForwardRequest, PassRequest
+from pissa_serve.clients.schemas.training import ForwardRequest, PassRequest, StepRequest, TrainStepRequest
 from pissa_serve.service.http.context import Caller, IdempotencyKey, Limit, Server
-from pissa_serve.service.operations.intake import Identity
+from pissa_serve.service.http.v1.wire import binary_body
+from pissa_serve.service.records.intake import Identity
 from pissa_serve.service.records.views import receipt
 
 router = APIRouter(prefix="/adapters", tags=["adapters"])
@@ -58,24 +60,36 @@ def delete_adapter(adapter_id: str, caller: Caller, server: Server, idempotency_
     return receipt(server.adapters.delete(caller, adapter_id, Identity(idempotency_key)))
 
 
-@router.post("/{adapter_id}/forward", status_code=202)
-def forward(adapter_id: str, request: ForwardRequest, caller: Caller, server: Server, identity: Ordered) -> Receipt:
+@router.post("/{adapter_id}/forward", status_code=202, openapi_extra=binary_body(ForwardBatch))
+async def forward(
+    adapter_id: str, request: ForwardRequest, caller: Caller, server: Server, identity: Ordered
+) -> Receipt:
     """The result is the loss and each target's log-probability."""
-    return receipt(server.adapters.run(caller, adapter_id, request, identity))
+    return receipt(await server.training.run(caller, adapter_id, request, identity))
 
 
-@router.post("/{adapter_id}/forward-backward", status_code=202)
-def forward_backward(
+@router.post("/{adapter_id}/forward-backward", status_code=202, openapi_extra=binary_body(BatchRequest))
+async def forward_backward(
     adapter_id: str, request: PassRequest, caller: Caller, server: Server, identity: Ordered
 ) -> Receipt:
     """As `forward`, and the loss's gradient is added to the pending one."""
-    return receipt(server.adapters.run(caller, adapter_id, request, identity))
+    return receipt(await server.training.run(caller, adapter_id, request, identity))
 
 
 @router.post("/{adapter_id}/optim-step", status_code=202)
-def optim_step(adapter_id: str, request: AdamSettings, caller: Caller, server: Server, identity: Ordered) -> Receipt:
+async def optim_step(
+    adapter_id: str, request: StepRequest, caller: Caller, server: Server, identity: Ordered
+) -> Receipt:
     """Apply the pending gradient with AdamW. The result is its norm and the step count."""
-    return receipt(server.adapters.step(caller, adapter_id, request, identity))
+    return receipt(await server.training.step(caller, adapter_id, request, identity))
+
+
+@router.post("/{adapter_id}/train-step", status_code=202, openapi_extra=binary_body(TrainStepBatch))
+async def train_step(
+    adapter_id: str, request: TrainStepRequest, caller: Caller, server: Server, identity: Ordered
+) -> Receipt:
+    """A `forward-backward` and its `optim-step`, all or nothing. The result has the fields of both."""
+    return receipt(await server.training.run(caller, adapter_id, request, identity))
 
 
 @router.post("/{adapter_id}/save", status_code=202)

@@ -2,6 +2,7 @@
 
 from fastapi import APIRouter, Depends
 
+from pissa_serve.clients.schemas.keys import Tenant
 from pissa_serve.clients.schemas.pools import PoolInfo, PoolList, PoolRequest
 from pissa_serve.service.http.context import Caller, Server, administrator_only
 
@@ -9,8 +10,8 @@ router = APIRouter(prefix="/pools", tags=["pools"])
 
 
 @router.get("")
-def list_pools(server: Server) -> PoolList:
-    return PoolList(pools=server.pools.all())
+def list_pools(caller: Caller, server: Server) -> PoolList:
+    return PoolList(pools=server.pools.all(caller))
 
 
 @router.post("", status_code=202, dependencies=[Depends(administrator_only)])
@@ -20,11 +21,17 @@ def start_pool(request: PoolRequest, caller: Caller, server: Server) -> PoolInfo
 
 
 @router.get("/{pool_id}")
-def get_pool(pool_id: str, server: Server) -> PoolInfo:
-    return server.pools.get(pool_id)
+def get_pool(pool_id: str, caller: Caller, server: Server) -> PoolInfo:
+    return server.pools.get(caller, pool_id)
 
 
 @router.delete("/{pool_id}", dependencies=[Depends(administrator_only)])
-def stop_pool(pool_id: str, server: Server) -> PoolInfo:
+def stop_pool(pool_id: str, caller: Caller, server: Server) -> PoolInfo:
     """Free a pool's ranks. Its adapters and queued requests are kept. For the administrator."""
-    return server.pools.stop(pool_id)
+    return server.pools.stop(caller, pool_id)
+
+
+@router.delete("/{pool_id}/pauses/{tenant}", dependencies=[Depends(administrator_only)])
+def end_pause(pool_id: str, tenant: Tenant, caller: Caller, server: Server) -> PoolInfo:
+    """Run a paused tenant's requests again. For the administrator."""
+    return server.pools.resume(caller, pool_id, tenant)

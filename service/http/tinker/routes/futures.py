@@ -3,23 +3,25 @@
 import asyncio
 from typing import Any
 
+import msgpack
 from fastapi import APIRouter, Response
 from fastapi.responses import JSONResponse
 from starlette.concurrency import run_in_threadpool
 
 from pissa_serve.clients.errors import NotFoundError, UnavailableError
 from pissa_serve.clients.schemas.checkpoints import CheckpointInfo
+from pissa_serve.clients.schemas.columns import Scores
 from pissa_serve.clients.schemas.problems import Problem
 from pissa_serve.clients.schemas.sampling import SampleResult
-from pissa_serve.clients.schemas.training import PassResult, StepResult
+from pissa_serve.clients.schemas.training import StepResult
 from pissa_serve.service.base.redaction import redact
 from pissa_serve.service.http.context import Caller, Server
 from pissa_serve.service.http.tinker import names, sessions
-from pissa_serve.service.http.tinker.bodies import RetrieveFuture
+from pissa_serve.service.http.tinker.bodies import CancelFuture, RetrieveFuture
 from pissa_serve.service.http.tinker.messages import MEDIA_TYPE
 from pissa_serve.service.http.tinker.passes import write_pass
 from pissa_serve.service.http.tinker.samples import write_sample
-from pissa_serve.service.records.tables import RequestRow
+from pissa_serve.service.records.requests import Logged
 from pissa_serve.service.records.tinker_tables import SamplerRow
 
 POLL_SECONDS = 25
@@ -47,17 +49,23 @@ async def retrieve_future(body: RetrieveFuture, caller: Caller, server: Server) 
     return Response(result, media_type=MEDIA_TYPE) if isinstance(result, bytes) else JSONResponse(result)
 
 
-def _result(server: Server, row: RequestRow, note: dict[str, Any]) -> bytes | dict[str, Any]:
-    stored = row.result or b""
+@router.post("/cancel_future", status_code=204)
+async def cancel_future(body: CancelFuture, caller: Caller, server: Server) -> None:
+    """The SDK sends this for a sample that its caller has abandoned."""
+    await server.futures.cancel(caller, body.request_id)
+
+
+def _result(server: Server, row: Logged, note: dict[str, Any]) -> bytes | dict[str, Any]:
+    stored = msgpack.unpackb(row.result) if row.result else None
     match row.kind:
         case "forward" | "forward_backward":
-            return write_pass(PassResult.model_validate_json(stored), note["columns"])
+            return write_pass(Scores.model_validate(stored), note["columns"])
         case "sample":
-            return write_sample(SampleResult.model_validate_json(stored), note["last_n"])
+            return write_sample(SampleResult.model_validate(stored), note["last_n"])
         case "optim_step":
-            return {"metrics": {"grad_norm": StepResult.model_validate_json(stored).grad_norm}}
+            return {"metrics": {"grad_norm": StepResult.model_validate(stored).grad_norm}}
         case "save":
-            return _saved(server, CheckpointInfo.model_validate_json(stored), note["run"], note["sampler"])
+            return _saved(server, CheckpointInfo.model_validate(stored), note["run"], note["sampler"])
         case _:
             return {"model_id": note["run"]}
 

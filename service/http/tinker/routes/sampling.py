@@ -3,13 +3,14 @@
 from typing import Any
 
 from fastapi import APIRouter
+from starlette.concurrency import run_in_threadpool
 
 from pissa_serve.clients.errors import InvalidRequestError
 from pissa_serve.clients.schemas.checkpoints import EXPORTS
 from pissa_serve.service.http.context import Caller, Server
 from pissa_serve.service.http.tinker import bodies, names, sessions
 from pissa_serve.service.http.tinker.samples import read_sample
-from pissa_serve.service.operations.intake import Identity
+from pissa_serve.service.records.intake import Identity
 from pissa_serve.service.records.tinker_tables import SamplerRow
 
 router = APIRouter()
@@ -43,9 +44,9 @@ def get_sampler(sampler_id: str, caller: Caller, server: Server) -> dict[str, An
 
 
 @router.post("/asample")
-def sample(body: bodies.Sample, caller: Caller, server: Server) -> dict[str, Any]:
-    sampler = sessions.find_sampler(server, caller, body.sampling_session_id)
+async def sample(body: bodies.Sample, caller: Caller, server: Server) -> dict[str, Any]:
+    sampler = await run_in_threadpool(sessions.find_sampler, server, caller, body.sampling_session_id)
     request = read_sample(body, names.split_model(sampler.model)[0], sampler.checkpoint)
     identity = Identity(key=f"{sampler.id}:{body.seq_id}", note={"last_n": body.prompt_logprobs_last_n or 0})
-    row = server.samples.submit(caller, request, identity)
+    row = await server.samples.submit(caller, request, identity)
     return {"request_id": row.id, "sample_sequence_ids": [f"{row.id}:{each}" for each in range(request.num_samples)]}

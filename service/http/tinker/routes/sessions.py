@@ -28,7 +28,7 @@ async def client_config(server: Server) -> dict[str, Any]:
 
 @router.post("/client/dynamic_config")
 async def dynamic_config() -> dict[str, Any]:
-    return {}
+    return {"sample_cancel_enabled": True}
 
 
 @router.post("/telemetry")
