@@ -31,7 +31,7 @@ class Engine:
         self.inbox = Inbox()
         self._ranks, self._journal = ranks, journal
         self._runner = Runner(settings, plan, ranks, journal, self.inbox)
-        self._call: calls.Call = calls.Tick(())
+        self._call: calls.Call | None = None
 
     def resume(self) -> None:
         self._search_log()
@@ -39,7 +39,6 @@ class Engine:
 
     def advance(self) -> calls.Call:
         """Decide, call, apply."""
-        self._call = calls.Tick(())
         self._read_inbox()
         start = time.monotonic()
         self._call = call = next_call(self.pool, start)
@@ -48,6 +47,7 @@ class Engine:
         now = time.monotonic()
         apply(self.pool, call, outcome, now - start, now)
         self._take_news(now)
+        self._call = None
         if isinstance(call, calls.Tick):
             self._search_log()
         return call
@@ -80,7 +80,7 @@ class Engine:
                 case Accepted():
                     unknown.append(letter.id)
                 case Cancelled(request_id) if request_id in pool.requests:
-                    arrivals.cancel(pool, request_id)
+                    arrivals.cancel(pool, pool.requests[request_id])
                 case Cancelled(request_id):
                     unknown.append(request_id)
                 case Released(adapter_id):
@@ -93,7 +93,7 @@ class Engine:
         found = self._journal.open_requests()
         for request_id, cancelled in found.items():
             if cancelled and request_id in self.pool.requests:
-                arrivals.cancel(self.pool, request_id)
+                arrivals.cancel(self.pool, self.pool.requests[request_id])
         self._take(list(found))
 
     def _take(self, ids: Sequence[str]) -> None:

@@ -28,7 +28,7 @@ def arrive(pool: Pool, logged: Logged, now: float, packed: bytes | None = None) 
     if request.kind == "sample":
         pool.samplings.waiting.setdefault(request.tenant, {})[request.id] = request
         if request.cancelled:
-            cancel(pool, request.id)
+            cancel(pool, request)
         elif is_given_up(request):
             end_sampling(pool, request, given_up_error())
         return
@@ -40,13 +40,13 @@ def arrive(pool: Pool, logged: Logged, now: float, packed: bytes | None = None) 
     bisect.insort(queue.requests, request, key=lambda each: each.seq)
 
 
-def cancel(pool: Pool, request_id: str) -> None:
+def cancel(pool: Pool, request: Request) -> None:
     """The log has it as cancelled. An adapter's request keeps its place until its turn comes."""
-    request, samplings = pool.requests[request_id], pool.samplings
+    samplings = pool.samplings
     request.cancelled = True
-    if request_id in samplings.running:
-        samplings.cancelled.append(request_id)
-    if request_id in samplings.running or request_id in samplings.waiting.get(request.tenant, ()):
+    if request.id in samplings.running:
+        samplings.cancelled.append(request.id)
+    if request.id in samplings.running or request.id in samplings.waiting.get(request.tenant, ()):
         end_sampling(pool, request, JobCancelledError("The request was cancelled."))
 
 

@@ -31,6 +31,7 @@ def in_jobs(pool: Pool) -> list[Request]:
     return [request for request in reading + writing if request]
 
 
-def to_blame(pool: Pool, call: Call) -> list[Request]:
-    """Those that were running, if the ranks are lost during this call."""
-    return [request for request in dict.fromkeys([*call.requests, *in_jobs(pool)]) if not request.replay]
+def to_blame(pool: Pool, call: Call | None) -> list[Request]:
+    """Those that were running, if the ranks are lost during this call or between two."""
+    running = [*(call.requests if call else ()), *in_jobs(pool)]
+    return [request for request in dict.fromkeys(running) if not request.replay]

@@ -117,7 +117,7 @@ def _apply_read(pool: Pool, call: calls.Read, payloads: Mapping[str, Any]) -> No
     for request in call.requests:
         request.payload, request.packed = payloads.get(request.id), None
         if request.payload is None:
-            cancel(pool, request.id)
+            cancel(pool, request)
         elif request.kind in PASSES:
             request.pieces = cut(request.payload.columns.lengths, pool.capacity)
 

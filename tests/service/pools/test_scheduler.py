@@ -1,4 +1,4 @@
-"""The scheduler and the lanes, which need no ranks."""
+"""Fairness between tenants."""
 
 from collections import Counter
 
@@ -6,8 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pissa_serve.service.pools.lanes import Lane, Ticket
-from pissa_serve.service.pools.scheduler import LEAST_CHARGE, Candidate, Scheduler
+from pissa_serve.service.pools.planning.scheduler import LEAST_CHARGE, Candidate, Scheduler
 
 BUDGET = 1024
 candidates = st.builds(
@@ -15,7 +14,7 @@ candidates = st.builds(
     item=st.uuids(),
     tenant=st.sampled_from("abcd"),
     kind=st.sampled_from(["forward", "forward_backward"]),
-    tokens=st.integers(1, BUDGET),
+    load=st.integers(1, BUDGET),
     alone=st.booleans(),
 )
 
@@ -23,8 +22,8 @@ candidates = st.builds(
 def serve(scheduler, waiting):
     chosen, tokens = scheduler.choose(waiting), Counter()
     for candidate in chosen:
-        tokens[candidate.tenant] += candidate.tokens
-    scheduler.charge(chosen[0].tenant, tokens)
+        tokens[candidate.tenant] += candidate.load
+    scheduler.charge(chosen[0].tenant, tokens, [candidate.tenant for candidate in waiting])
     return chosen, tokens
 
 
@@ -39,7 +38,7 @@ def test_a_pass_holds_one_kind_within_the_budget_and_leaves_no_usable_room(round
             assert len(chosen) == 1
             continue
         left = [c for c in waiting if c not in chosen and c.kind == chosen[0].kind and not c.alone]
-        assert all(candidate.tokens > BUDGET - tokens.total() for candidate in left)
+        assert all(candidate.load > BUDGET - tokens.total() for candidate in left)
 
 
 @given(st.lists(st.tuples(st.integers(LEAST_CHARGE, BUDGET), st.integers(1, 20)), min_size=2, max_size=5))
@@ -74,7 +73,9 @@ def test_a_tenant_that_leads_turns_for_a_flood_to_ride_on_starves_nobody(own):
     waiting = [Candidate(None, tenant, tenant, BUDGET) for tenant in ("tiny", "trainer")]
     for _ in range(200):
         leaders.append(leader := scheduler.choose(waiting)[0].tenant)
-        scheduler.charge(leader, {"tiny": own, "flood": BUDGET} if leader == "tiny" else {leader: BUDGET})
+        scheduler.charge(
+            leader, {"tiny": own, "flood": BUDGET} if leader == "tiny" else {leader: BUDGET}, ("tiny", "trainer")
+        )
     assert leaders.count("trainer") == pytest.approx(200 / (BUDGET // LEAST_CHARGE + 1), abs=1)
 
 
@@ -85,21 +86,3 @@ def test_a_newcomer_waits_for_no_pass_of_a_flood_and_has_saved_no_credit():
         serve(scheduler, [flood])
     leaders = [serve(scheduler, [flood, small])[0][0].tenant for _ in range(6)]
     assert leaders[0] == "small" and leaders.count("flood") == 3
-
-
-@given(st.permutations(range(8)))
-def test_a_lane_gives_out_requests_in_order_however_they_arrive(arrivals):
-    lane, ran = Lane("adapter", "tenant", position=-1), []
-    for seq in arrivals:
-        lane.add(Ticket(str(seq), "tenant", "adapter", seq, "forward", 1, 0, False))
-        while ticket := lane.ready:
-            ran.append(ticket.seq)
-            lane.pass_turn(ticket)
-    assert ran == list(range(8))
-
-
-@pytest.mark.parametrize(("kind", "runs"), [("load", False), ("delete", False), ("optim_step", True)])
-def test_only_what_replaces_the_state_waits_for_a_write(kind, runs):
-    lane = Lane("adapter", "tenant", position=0, saves=1)
-    lane.add(Ticket("1", "tenant", "adapter", 1, kind, 0, 0, False))
-    assert bool(lane.ready) == runs

@@ -1,0 +1,170 @@
+"""What the planner promises tenants, each shown on a pretended pool."""
+
+from collections import Counter
+
+import pytest
+
+from pissa_serve.clients.errors import InvalidRequestError, JobCancelledError, RankError
+from pissa_serve.service.pools.planning import calls, passes
+from pissa_serve.service.pools.planning.state import Capacity
+from tests.service.pools.simulation.tenants import Tenant, check_as_if_alone
+from tests.service.pools.simulation.world import World
+
+
+def settle(world):
+    return world.until(lambda: not world.log.open)
+
+
+def with_adapters(world, name, count):
+    tenant = Tenant(world, name)
+    adapters = [tenant.create() for _ in range(count)]
+    settle(world)
+    return tenant, adapters
+
+
+def of_kind(kind, made):
+    return [call for call in made if isinstance(call, kind)]
+
+
+@pytest.mark.parametrize("adapters", [1, 30])
+def test_a_tenants_training_and_its_sampling_take_turns(adapters):
+    ann, own = with_adapters(world := World(), "ann", adapters)
+    for adapter in own * 40:
+        ann.run(adapter, lengths=(64, 64))
+    sampling = ann.sample(tokens=40)
+    made = world.until(lambda: sampling.status == "succeeded")
+    assert len(of_kind(calls.Generate, made)) == 10 and len(of_kind(calls.Train, made)) in (9, 10)
+
+
+def test_riding_along_in_others_turns_starves_neither_sampling_nor_training():
+    world = World(Capacity(1024, 2, 10**6))
+    (ann, [anns]), (bob, [bobs]) = with_adapters(world, "ann", 1), with_adapters(world, "bob", 1)
+    for _ in range(300):
+        bob.run(bobs, lengths=(1,))
+        ann.run(anns, lengths=(200,))
+    sampling = ann.sample(tokens=4)
+    assert len(of_kind(calls.Train, world.until(lambda: sampling.status == "succeeded"))) < 30
+    settle(world)
+
+    bob.sample(tokens=4000), ann.sample(tokens=4000, samples=256)
+    for _ in range(20):
+        world.advance()
+    passed = ann.run(anns)
+    assert len(of_kind(calls.Generate, world.until(lambda: passed.status == "succeeded"))) < 30
+
+
+@pytest.mark.parametrize("adapters", [1, 8])
+def test_long_sequences_fill_all_replicas(adapters):
+    ann, own = with_adapters(world := World(Capacity(2048, 8, 0)), "ann", adapters)
+    for adapter in own:
+        ann.run(adapter, lengths=(8000,) * (16 // adapters))
+    trained = of_kind(calls.Train, settle(world))
+    assert [sum(len(work.columns.lengths) for work in call.message.works) for call in trained] == [8, 8]
+
+
+def test_adapters_on_the_device_are_preferred_and_the_next_is_asked_for_ahead():
+    world = World(on_device=2, on_host=100)
+    crowd = [with_adapters(world, name, 1) for name in "abcdef"]
+    for tenant, [adapter] in crowd * 30:
+        tenant.run(adapter, lengths=(40,))
+    before, trained = world.ranks.swaps, of_kind(calls.Train, settle(world))
+    served = [queue.tenant for call in trained for queue in call.queues]
+    assert world.ranks.swaps - before < 0.7 * len(served), "in strict rotation, every request would need a swap"
+    shares = Counter(served[:90])
+    assert len(shares) == 6 and max(shares.values()) - min(shares.values()) <= 6
+    assert set(trained[0].message.prefetch) == {adapter for _, [adapter] in crowd[:4]}
+
+
+@pytest.mark.parametrize("waits_for", ["a fetch", "a load", "a save", "a sampler"])
+def test_a_slow_store_stalls_only_the_adapter_that_waits_for_it(waits_for):
+    world = World(on_device=2)
+    ann, [slow, other, _] = with_adapters(world, "ann", 3)
+    saved = ann.save(other)
+    settle(world)
+    world.delay = lambda name: 100 if name and name != other else 0.001
+    stalled = {
+        "a fetch": lambda: ann.run(slow),
+        "a load": lambda: ann.load(slow, saved),
+        "a save": lambda: ann.save(slow),
+        "a sampler": lambda: ann.sample(saved),
+    }[waits_for]()
+    others = [ann.run(other, "train_step"), ann.save(other), ann.sample()]
+    start = world.now
+    settle(world)
+    assert stalled.status == "succeeded" and stalled.ended_at > start + 100
+    assert all(row.status == "succeeded" and row.ended_at < start + 1 for row in others)
+
+
+def test_only_the_requests_about_to_run_are_held_in_memory(monkeypatch):
+    monkeypatch.setattr(passes, "HELD_BY_TENANT", 1000)
+    ann, own = with_adapters(world := World(), "ann", 20)
+    for adapter in own * 3:
+        ann.run(adapter, lengths=(64,) * 20)
+    held = set()
+    while world.log.open:
+        world.advance()
+        held.add(sum(request.payload is not None for request in world.pool.requests.values()))
+    assert max(held) <= 2
+
+
+def test_a_cancel_frees_a_running_samplings_room():
+    ann = Tenant(world := World(), "ann")
+    long, waiting = ann.sample(tokens=10**6, samples=2), ann.sample()
+    world.until(lambda: world.now > 1)
+    assert list(world.ranks.sampling) == [long.logged.id]
+    ann.cancel(long)
+    settle(world)
+    assert isinstance(long.result, JobCancelledError) and waiting.status == "succeeded" and world.now < 2
+
+
+def test_a_step_counts_its_passes_and_if_strict_fails_without_one():
+    ann, [adapter] = with_adapters(world := World(), "ann", 1)
+    steps = []
+    for strict, cancelled in ((True, False), (True, True), (True, False), (False, True)):
+        sent = [ann.run(adapter) for _ in range(3)]
+        steps.append(ann.step(adapter, strict))
+        if cancelled:
+            ann.cancel(sent[1])
+    settle(world)
+    assert isinstance(steps.pop(1).result, InvalidRequestError)
+    assert [(row.result.step, row.result.passes) for row in steps] == [(1, 3), (2, 3), (3, 2)]
+    check_as_if_alone(world, world.log.adapters[adapter].rows)
+
+
+@pytest.mark.parametrize(("kind", "shared"), [("pass", 1), ("sample", 2)])
+def test_only_the_request_that_crashes_alone_twice_is_given_up(kind, shared):
+    world = World(Capacity(1024, 1, 10**6))
+    crowd = [with_adapters(world, name, 1) for name in "abcd"]
+    rows = [
+        tenant.run(adapter, poison=tenant.name == "c") if kind == "pass" else tenant.sample(poison=tenant.name == "c")
+        for tenant, [adapter] in crowd
+    ]
+    settle(world)
+    assert [row.status for row in rows] == ["succeeded", "succeeded", "failed", "succeeded"]
+    assert isinstance(rows[2].result, RankError)
+    assert [[request.tenant for request in blamed] for blamed in world.crashes if len(blamed) == 1] == [["c"], ["c"]]
+    assert len(world.crashes) <= shared + 2
+
+
+def test_sampling_is_batched_again_after_a_recovery():
+    ann = Tenant(world := World(Capacity(64, 1, 10**6)), "ann")
+    for _ in range(8):
+        ann.sample(tokens=40)
+    world.until(lambda: world.ranks.sampling)
+    world.crash_next = True
+    world.until(lambda: world.crashes)
+    assert [len(call.requests) for call in of_kind(calls.Generate, settle(world))] == [8] * 10
+
+
+def test_a_paused_tenants_requests_wait_and_can_be_cancelled():
+    world = World()
+    (ann, [anns]), (bob, [bobs]) = with_adapters(world, "ann", 1), with_adapters(world, "bob", 1)
+    world.paused.add("ann")
+    world.until(lambda: world.pool.paused)
+    unwanted, kept, others = ann.run(anns), [ann.run(anns), ann.sample()], bob.run(bobs)
+    ann.cancel(unwanted)
+    world.until(lambda: world.now > 10)
+    assert [row.status for row in (unwanted, *kept, others)] == ["failed", "queued", "queued", "succeeded"]
+    world.paused.clear()
+    settle(world)
+    assert [row.status for row in kept] == ["succeeded"] * 2
