@@ -24,19 +24,19 @@ from pissa_serve.service.records.intake import Entry, Identity, Submission
 from pissa_serve.service.records.journal import end_adapter
 from pissa_serve.service.records.payloads import Nothing, pack_payload
 from pissa_serve.service.records.pools import PoolRecords, serving
-from pissa_serve.service.records.requests import Logged
+from pissa_serve.service.records.requests import FutureState
 from pissa_serve.service.records.tables import AdapterRow, PoolRow, new_id, visible
 from pissa_serve.service.records.views import adapter_info
 
 
 class Adapters:
-    """A call that gives a `Logged` has recorded the request. Its outcome comes from `Futures`."""
+    """A call that gives a `FutureState` has recorded the request. Its outcome comes from `Futures`."""
 
     def __init__(self, settings: Settings, database: Database, intake: Intake, coordinators: Coordinators) -> None:
         self._settings, self._database, self._intake, self._coordinators = settings, database, intake, coordinators
         self._pools = PoolRecords(database)
 
-    def create(self, principal: Principal, request: AdapterRequest, identity: Identity) -> Logged:
+    def create(self, principal: Principal, request: AdapterRequest, identity: Identity) -> FutureState:
         tenant = principal.tenant
         located = looked_up(lambda: locate(self._settings, self._database, principal, request))
 
@@ -64,7 +64,7 @@ class Adapters:
 
         return self._submit(principal, None, "create", request, identity, check)
 
-    def save(self, principal: Principal, adapter_id: str, request: SaveRequest, identity: Identity) -> Logged:
+    def save(self, principal: Principal, adapter_id: str, request: SaveRequest, identity: Identity) -> FutureState:
         def check(session: Session) -> Entry:
             owner = find(session, AdapterRow, principal, adapter_id, "adapter").tenant
             quotas.check_storage(session, self._settings, owner)
@@ -72,11 +72,11 @@ class Adapters:
 
         return self._submit(principal, adapter_id, "save", request, identity, check)
 
-    def load(self, principal: Principal, adapter_id: str, request: LoadRequest, identity: Identity) -> Logged:
+    def load(self, principal: Principal, adapter_id: str, request: LoadRequest, identity: Identity) -> FutureState:
         located = looked_up(lambda: locate(self._settings, self._database, principal, request))
         return self._submit(principal, adapter_id, "load", request, identity, lambda _: Entry(pack_payload(located())))
 
-    def delete(self, principal: Principal, adapter_id: str, identity: Identity) -> Logged:
+    def delete(self, principal: Principal, adapter_id: str, identity: Identity) -> FutureState:
         """It takes its turn after the requests already accepted; in a stopped pool it fails them."""
 
         def check(session: Session) -> Entry:
@@ -130,7 +130,7 @@ class Adapters:
         request: Schema,
         identity: Identity,
         check: Callable[[Session], Entry],
-    ) -> Logged:
+    ) -> FutureState:
         hashed = digest(kind, adapter_id, identity, request)
         submission = Submission(principal, kind, adapter_id, identity, hashed, lambda session, _: check(session))
         return self._intake.accept_alone(submission)

@@ -15,7 +15,7 @@ from pissa_serve.service.pools.coordinators import Coordinators
 from pissa_serve.service.records import requests
 from pissa_serve.service.records.database import Database
 from pissa_serve.service.records.notices import Ended
-from pissa_serve.service.records.requests import Logged
+from pissa_serve.service.records.requests import FutureState
 
 CHECK_POOL_SECONDS = 1.0
 READ_LOG_SECONDS = 5.0
@@ -26,8 +26,8 @@ LONG_WAITS, LONG_WAITS_IN_ALL, SHORT_SECONDS = 256, 8192, 0.5
 
 
 class Waited(NamedTuple):
-    ended: list[Logged]
-    queued: list[Logged]
+    ended: list[FutureState]
+    queued: list[FutureState]
     errors: dict[str, PissaError]
     """For the ids that are unknown, or cannot run at present."""
 
@@ -39,7 +39,7 @@ class Futures:
         self._waits: Counter[str] = Counter()
         self._all_waits = 0
 
-    async def wait(self, principal: Principal, request_id: str, seconds: float) -> Logged:
+    async def wait(self, principal: Principal, request_id: str, seconds: float) -> FutureState:
         """The request once it has ended, or as it is after so long."""
         waited = await self.wait_for_any(principal, [request_id], seconds)
         if waited.errors:
@@ -61,8 +61,8 @@ class Futures:
             self._all_waits -= 1
         return await self._with_results(waited)
 
-    async def cancel(self, principal: Principal, request_id: str) -> Logged:
-        def write() -> Logged:
+    async def cancel(self, principal: Principal, request_id: str) -> FutureState:
+        def write() -> FutureState:
             with self._database.connection() as connection:
                 return requests.cancel(connection, principal, request_id)
 
@@ -99,8 +99,10 @@ class Futures:
             if listener.missed or blocked or expired or present - read_at >= READ_LOG_SECONDS:
                 unsure, read_at, listener.missed = set(ids), present, False
 
-    async def _refresh(self, principal: Principal, ids: set[str], known: dict[str, Logged], listener: Listener) -> None:
-        def read() -> dict[str, Logged]:
+    async def _refresh(
+        self, principal: Principal, ids: set[str], known: dict[str, FutureState], listener: Listener
+    ) -> None:
+        def read() -> dict[str, FutureState]:
             with self._database.connection() as connection:
                 return requests.read(connection, principal, ids)
 
@@ -134,7 +136,7 @@ class Futures:
             return requests.read_results(connection, ids)
 
 
-def _sorted(ids: list[str], known: dict[str, Logged], blocked: dict[str, PissaError]) -> Waited:
+def _sorted(ids: list[str], known: dict[str, FutureState], blocked: dict[str, PissaError]) -> Waited:
     waited = Waited([], [], {})
     for request_id in ids:
         if (request := known.get(request_id)) is None:

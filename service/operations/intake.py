@@ -21,7 +21,7 @@ from pissa_serve.service.pools.coordinators import Coordinators
 from pissa_serve.service.records.database import Database, is_deadlock, plausible
 from pissa_serve.service.records.intake import Identity, Submission, append, no_adapter
 from pissa_serve.service.records.notices import Accepted
-from pissa_serve.service.records.requests import Logged
+from pissa_serve.service.records.requests import FutureState
 from pissa_serve.service.records.tables import AdapterRow
 
 MAX_GROUP = 128
@@ -33,20 +33,20 @@ Found = TypeVar("Found")
 class Intake:
     def __init__(self, settings: Settings, database: Database, coordinators: Coordinators, watch: Watch) -> None:
         self._settings, self._database, self._coordinators, self._watch = settings, database, coordinators, watch
-        self._waiting: list[tuple[Submission, asyncio.Future[Logged]]] = []
+        self._waiting: list[tuple[Submission, asyncio.Future[FutureState]]] = []
         self._writing: asyncio.Task[None] | None = None
         self._writer = ThreadPoolExecutor(1, "intake")
         self._owner = functools.lru_cache(2**14)(self._read_owner)
 
-    async def accept(self, submission: Submission) -> Logged:
+    async def accept(self, submission: Submission) -> FutureState:
         """The new request, or the one that it repeats. Nothing undoes what its check writes, if it is refused."""
-        answer: asyncio.Future[Logged] = asyncio.get_running_loop().create_future()
+        answer: asyncio.Future[FutureState] = asyncio.get_running_loop().create_future()
         self._waiting.append((submission, answer))
         if self._writing is None or self._writing.done():
             self._writing = asyncio.create_task(self._write_groups())
         return _noted(await answer)
 
-    def accept_alone(self, submission: Submission) -> Logged:
+    def accept_alone(self, submission: Submission) -> FutureState:
         """On this thread and in a transaction of its own: for a large one, or one whose check writes."""
         [outcome] = self._write([submission])
         if isinstance(outcome, Exception):
@@ -69,7 +69,7 @@ class Intake:
                 else:
                     answer.set_result(outcome)
 
-    def _write(self, group: Sequence[Submission], tries: int = DEADLOCK_TRIES) -> Sequence[Logged | Exception]:
+    def _write(self, group: Sequence[Submission], tries: int = DEADLOCK_TRIES) -> Sequence[FutureState | Exception]:
         try:
             outcomes, notices = self._commit(group)
         except OperationalError as error:
@@ -82,15 +82,15 @@ class Intake:
             self._coordinators.announce(pool, accepted)
         return outcomes
 
-    def _commit(self, group: Sequence[Submission]) -> tuple[list[Logged | PissaError], dict[str, list[Accepted]]]:
-        outcomes: dict[str, Logged | PissaError] = {}
+    def _commit(self, group: Sequence[Submission]) -> tuple[list[FutureState | PissaError], dict[str, list[Accepted]]]:
+        outcomes: dict[str, FutureState | PissaError] = {}
         tenants: dict[str, str] = {}
         for submission in group:
             try:
                 tenants[submission.id] = self._tenant(submission)
             except PissaError as refusal:
                 outcomes[submission.id] = refusal
-        new: list[tuple[Logged, Accepted]] = []
+        new: list[tuple[FutureState, Accepted]] = []
         with self._database.locked(*tenants.values()) as session:
             for submission in [each for each in group if each.id in tenants]:
                 try:
@@ -144,6 +144,6 @@ def looked_up(find: Callable[[], Found]) -> Callable[[], Found]:
     return lambda: found
 
 
-def _noted(logged: Logged) -> Logged:
+def _noted(logged: FutureState) -> FutureState:
     learn(future=logged.id, adapter=logged.adapter)
     return logged

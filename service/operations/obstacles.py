@@ -12,7 +12,7 @@ from pissa_serve.service.pools.coordinators import Coordinators
 from pissa_serve.service.records import pauses
 from pissa_serve.service.records.database import Database
 from pissa_serve.service.records.pools import PoolRecords
-from pissa_serve.service.records.requests import Logged
+from pissa_serve.service.records.requests import FutureState
 
 SHARED_SECONDS = 0.5
 """All who wait for a pool share one look at it for so long."""
@@ -28,7 +28,7 @@ class Obstacles:
         self._database, self._coordinators, self._pools = database, coordinators, PoolRecords(database)
         self._looks = Recent[asyncio.Task[_Reasons]](SHARED_SECONDS, 1024)
 
-    async def of(self, queued: Iterable[Logged]) -> dict[str, PissaError]:
+    async def of(self, queued: Iterable[FutureState]) -> dict[str, PissaError]:
         """By request, for those that have one."""
         pools: dict[str, _Reasons] = {}
         found: dict[str, PissaError] = {}

@@ -17,7 +17,7 @@ from pissa_serve.service.operations.intake import Intake, digest
 from pissa_serve.service.records.intake import Entry, Identity, Submission
 from pissa_serve.service.records.payloads import Frozen, Sampling, pack_payload
 from pissa_serve.service.records.pools import serving
-from pissa_serve.service.records.requests import Logged
+from pissa_serve.service.records.requests import FutureState
 from pissa_serve.service.records.tables import now
 
 
@@ -25,7 +25,7 @@ class Samples:
     def __init__(self, settings: Settings, intake: Intake) -> None:
         self._settings, self._intake = settings, intake
 
-    async def submit(self, principal: Principal, request: SamplingRequest, identity: Identity) -> Logged:
+    async def submit(self, principal: Principal, request: SamplingRequest, identity: Identity) -> FutureState:
         def check(session: Session, _: object) -> Entry:
             pool = serving(session, request.model)
             cache_tokens = pool.settings["cache_tokens"]

@@ -17,7 +17,7 @@ from pissa_serve.service.operations.batches import Batches, MissingPartError
 from pissa_serve.service.operations.intake import Intake, digest, looked_up
 from pissa_serve.service.records.intake import Entry, Identity, Submission
 from pissa_serve.service.records.payloads import Nothing, Pass, pack_payload
-from pissa_serve.service.records.requests import Logged
+from pissa_serve.service.records.requests import FutureState
 
 GROUPED_TOKENS = 2**14
 """A larger batch has a thread and a transaction of its own, so that it holds up neither the event loop nor a group."""
@@ -28,7 +28,7 @@ class Training:
     def __init__(self, intake: Intake, batches: Batches) -> None:
         self._intake, self._batches = intake, batches
 
-    async def run(self, principal: Principal, adapter_id: str, request: AnyPass, identity: Identity) -> Logged:
+    async def run(self, principal: Principal, adapter_id: str, request: AnyPass, identity: Identity) -> FutureState:
         """A `forward`, a `forward_backward` or a `train_step`, by the request's type."""
         if isinstance(request, PassRequest):
             tokens = sum(len(datum.tokens) for datum in request.data)
@@ -47,20 +47,24 @@ class Training:
             return await self._intake.accept(submission())
         return await run_in_threadpool(lambda: self._intake.accept_alone(submission()))
 
-    async def step(self, principal: Principal, adapter_id: str, request: StepRequest, identity: Identity) -> Logged:
+    async def step(
+        self, principal: Principal, adapter_id: str, request: StepRequest, identity: Identity
+    ) -> FutureState:
         return await self._submit(principal, adapter_id, "optim_step", request, identity)
 
     async def skip(self, principal: Principal, adapter_id: str, seq: int) -> None:
         """Use up a sequence number, so that later ones need not wait for it."""
         await self._submit(principal, adapter_id, "skip", Nothing(), Identity(seq=seq))
 
-    async def _submit(self, principal: Principal, adapter_id: str, kind: Kind, body: Schema, name: Identity) -> Logged:
+    async def _submit(
+        self, principal: Principal, adapter_id: str, kind: Kind, body: Schema, name: Identity
+    ) -> FutureState:
         entry, hashed = Entry(pack_payload(body)), digest(kind, adapter_id, name, body)
         return await self._intake.accept(Submission(principal, kind, adapter_id, name, hashed, lambda *_: entry))
 
     def _run_parts(
         self, principal: Principal, adapter_id: str, request: BatchRequest, parts: Parts, identity: Identity
-    ) -> Logged:
+    ) -> FutureState:
         def join() -> tuple[Columns, bytes]:
             columns = self._batches.joined(principal, parts)
             return columns, _payload(request, columns)

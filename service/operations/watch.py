@@ -9,7 +9,7 @@ from pissa_serve.service.base.settings import Settings
 from pissa_serve.service.pools.coordinators import Coordinators
 from pissa_serve.service.pools.feed import NOTICE_BYTES, Bookmark
 from pissa_serve.service.records.notices import Ended
-from pissa_serve.service.records.requests import Logged
+from pissa_serve.service.records.requests import FutureState
 
 REMEMBERED_BYTES = 32 * 2**20
 REMEMBERED_SECONDS = 600
@@ -43,7 +43,7 @@ class Watch:
     def __init__(self, settings: Settings, coordinators: Coordinators) -> None:
         self._coordinators = coordinators
         # Half, since a request's time starts anew when it ends, and it must not be answered after the log forgets it.
-        self._requests = Recent[Logged](min(REMEMBERED_SECONDS, settings.result_seconds / 2), REMEMBERED_BYTES)
+        self._requests = Recent[FutureState](min(REMEMBERED_SECONDS, settings.result_seconds / 2), REMEMBERED_BYTES)
         self._listeners: dict[str, set[Listener]] = {}
         """By request."""
         self._audiences: dict[str, set[Listener]] = {}
@@ -51,11 +51,11 @@ class Watch:
         self._followers: dict[str, asyncio.Task[None]] = {}
         self._bookmarks: dict[str, Bookmark] = {}
 
-    def remember(self, request: Logged) -> None:
+    def remember(self, request: FutureState) -> None:
         noted = 8 * len((request.note or {}).get("columns", ()))
         self._requests.put(request.id, request, NOTICE_BYTES + noted + len(request.result or b""))
 
-    def recall(self, request_id: str) -> Logged | None:
+    def recall(self, request_id: str) -> FutureState | None:
         return self._requests.get(request_id)
 
     def forget(self, request_id: str) -> None:
@@ -116,6 +116,6 @@ class Watch:
             listener.woken.set()
 
 
-def concluded(request: Logged, ended: Ended) -> Logged:
+def concluded(request: FutureState, ended: Ended) -> FutureState:
     size = len(ended.result or b"")
     return request._replace(status=ended.status or "queued", error=ended.error, result=ended.result, result_bytes=size)

@@ -16,7 +16,7 @@ from pissa_serve.service.base.principal import Principal
 from pissa_serve.service.base.settings import Settings
 from pissa_serve.service.records import parts, quotas, requests
 from pissa_serve.service.records.notices import INLINE_BYTES, Accepted
-from pissa_serve.service.records.requests import Logged
+from pissa_serve.service.records.requests import FutureState
 from pissa_serve.service.records.tables import AdapterRow, PoolRow, RequestRow, new_id, now
 
 
@@ -70,7 +70,7 @@ _APPEND = insert(RequestRow.__table__).inline()  # type: ignore[arg-type]
 _ADVANCE = update(AdapterRow.__table__).where(_ADAPTERS.id == bindparam("adapter"))  # type: ignore[arg-type]
 
 
-def append(session: Session, settings: Settings, tenant: str, new: Submission) -> tuple[Logged, Accepted | None]:
+def append(session: Session, settings: Settings, tenant: str, new: Submission) -> tuple[FutureState, Accepted | None]:
     """The request and the notice for its pool, or the one that it repeats. A refusal comes before any write here."""
     connection, identity = session.connection(), new.identity
     names = {"tenant": tenant, "adapter": new.adapter, "key": identity.key, "seq": identity.seq}
@@ -89,7 +89,7 @@ def append(session: Session, settings: Settings, tenant: str, new: Submission) -
         quotas.check_queue(settings, tenant, found.queued_requests, held, entry.tokens)
     seq = _take_place(connection, new.adapter, found, identity.seq) if new.adapter else 0 if entry.created else None
     pool, generation = (entry.pool.id, entry.pool.generation) if entry.pool else (found.pool, found.generation)
-    logged = Logged(new.id, tenant, pool, new.kind, new.adapter or entry.created, seq, identity.note)
+    logged = FutureState(new.id, tenant, pool, new.kind, new.adapter or entry.created, seq, identity.note)
     columns = {name: getattr(logged, name) for name in ("id", "tenant", "pool", "kind", "adapter", "seq", "note")}
     columns |= {"key": identity.key, "digest": new.digest, "tokens": entry.tokens, "payload": entry.payload}
     connection.execute(_APPEND, columns)
@@ -103,7 +103,7 @@ def no_adapter(adapter_id: str) -> NotFoundError:
     return NotFoundError(f"There is no adapter {adapter_id[:100]!r}.")
 
 
-def _repeated(connection: Connection, new: Submission, first_id: str) -> Logged:
+def _repeated(connection: Connection, new: Submission, first_id: str) -> FutureState:
     """It gets the first answer even if its adapter has been deleted since."""
     first = requests.read(connection, new.principal, [first_id]).get(first_id)
     digest = connection.scalar(_DIGEST, {"id": first_id})

@@ -16,7 +16,7 @@ SMALL_RESULT_BYTES = 2**13
 """A larger result is read only when it is about to be sent."""
 
 
-class Logged(NamedTuple):
+class FutureState(NamedTuple):
     """A request in the log, as clients see it."""
 
     id: str
@@ -49,10 +49,10 @@ _LOGGED = select(
 _RESULTS = select(_REQUESTS.id, _REQUESTS.result).where(_REQUESTS.id.in_(bindparam("ids", expanding=True)))
 
 
-def read(connection: Connection, principal: Principal, ids: Collection[str]) -> dict[str, Logged]:
+def read(connection: Connection, principal: Principal, ids: Collection[str]) -> dict[str, FutureState]:
     """Those that exist. Somebody else's cannot be told from one that does not."""
     rows: Sequence[Row[Any]] = connection.execute(_LOGGED, {"ids": list(filter(plausible, ids))}).all()
-    return {request.id: request for request in map(Logged._make, rows) if request.visible_to(principal)}
+    return {request.id: request for request in map(FutureState._make, rows) if request.visible_to(principal)}
 
 
 def read_results(connection: Connection, ids: Collection[str]) -> dict[str, bytes]:
@@ -63,7 +63,7 @@ def unknown(request_id: str) -> NotFoundError:
     return NotFoundError(f"There is no future {request_id[:100]!r}.")
 
 
-def cancel(connection: Connection, principal: Principal, request_id: str) -> Logged:
+def cancel(connection: Connection, principal: Principal, request_id: str) -> FutureState:
     """One statement decides between this and the pool's outcome. A request that has ended stays as it is."""
     request = read(connection, principal, [request_id]).get(request_id)
     if request is None:

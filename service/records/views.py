@@ -8,7 +8,7 @@ from pissa_serve.clients.schemas.base import Answer
 from pissa_serve.clients.schemas.checkpoints import CheckpointInfo
 from pissa_serve.clients.schemas.futures import Receipt
 from pissa_serve.clients.schemas.pools import Budgets, Pause, PoolInfo, PoolState, Tier
-from pissa_serve.service.records.requests import Logged
+from pissa_serve.service.records.requests import FutureState
 from pissa_serve.service.records.tables import AdapterRow, CheckpointRow, Owned, PoolRow
 
 
@@ -28,7 +28,7 @@ def pool_info(row: PoolRow, state: PoolState, paused: Sequence[Pause] = ()) -> P
     return PoolInfo(**recorded, **row.facts, **dict(state), paused=tuple(paused))
 
 
-def receipt(request: Logged) -> Receipt:
+def receipt(request: FutureState) -> Receipt:
     return Receipt.model_validate(request, from_attributes=True)
 
 

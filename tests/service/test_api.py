@@ -171,6 +171,18 @@ def test_keys_are_made_listed_and_revoked(server):
 
 
 @pytest.mark.records
+def test_a_key_in_use_stops_working_on_every_replica_when_its_revocation_returns(server):
+    key = server.new_key()
+
+    def statuses():
+        return {server.request("GET", "/v1/adapters", key.key).status_code for _ in range(8)}
+
+    assert statuses() == {200}
+    server.admin.revoke_key(key.id)
+    assert statuses() == {401}
+
+
+@pytest.mark.records
 def test_no_secret_is_in_an_answer_a_log_or_a_stored_file(server, finished_job):
     job, key = finished_job
     secrets = [key, server.key, SECRET_KEY, *([PASSWORD] if server.database_url else [])]

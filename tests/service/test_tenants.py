@@ -12,7 +12,7 @@ from tests.tiny_models import tiny_model
 pytestmark = pytest.mark.records
 DATUM = {"tokens": [1, 2], "targets": [2, 3]}
 OWNED, LISTING, OWN, SHARED, ADMINS = "404", "an empty list", "refused for what it names", "200", "403"
-ITS_OWN = "only its own figures"
+ITS_OWN, BY_ID, OWN_NAMES = "only its own figures", "an error for each id", "a name of its own"
 ROUTES = {
     "POST /v1/init-jobs": OWN,
     "POST /v1/init-jobs/dry-run": OWN,
@@ -30,10 +30,15 @@ ROUTES = {
     "POST /v1/adapters/{adapter_id}/forward": OWNED,
     "POST /v1/adapters/{adapter_id}/forward-backward": OWNED,
     "POST /v1/adapters/{adapter_id}/optim-step": OWNED,
+    "POST /v1/adapters/{adapter_id}/train-step": OWNED,
     "POST /v1/adapters/{adapter_id}/save": OWNED,
     "POST /v1/adapters/{adapter_id}/load": OWNED,
     "DELETE /v1/adapters/{adapter_id}": OWNED,
     "GET /v1/futures/{future_id}": OWNED,
+    "POST /v1/futures/wait": BY_ID,
+    "POST /v1/futures/{future_id}/cancel": OWNED,
+    "PUT /v1/batches/{batch}/parts/{number}": OWN_NAMES,
+    "DELETE /v1/batches/{batch}": OWN_NAMES,
     "POST /v1/samples": OWN,
     "GET /v1/checkpoints": LISTING,
     "GET /v1/checkpoints/{checkpoint_id}": OWNED,
@@ -43,6 +48,7 @@ ROUTES = {
     "GET /v1/pools/{pool_id}": SHARED,
     "POST /v1/pools": ADMINS,
     "DELETE /v1/pools/{pool_id}": ADMINS,
+    "DELETE /v1/pools/{pool_id}/pauses/{tenant}": ADMINS,
     "GET /v1/usage": ITS_OWN,
     "GET /v1/keys": ADMINS,
     "POST /v1/keys": ADMINS,
@@ -71,6 +77,8 @@ def body_for(route, alice):
         "forward": {"data": [DATUM]},
         "forward-backward": {"data": [DATUM]},
         "optim-step": {"learning_rate": 1},
+        "train-step": {"data": [DATUM], "learning_rate": 1},
+        "wait": {"ids": [alice.future.id]},
         "save": {},
         "load": {"checkpoint": alice.checkpoint.id},
         "pools": {"model": alice.model, "name": "another"},
@@ -94,7 +102,7 @@ def test_every_route_wants_a_key_and_hides_other_tenants_things(server, alice):
     for route, expected in ROUTES.items():
         method, template = route.split()
         file = "manifest.json" if "job" in route else "checkpoint.json"
-        path, body = template.format(**ids, path=file), body_for(route, alice)
+        path, body = template.format(**ids, path=file, batch="b", number=0, tenant="alice"), body_for(route, alice)
         for key in ("", "tml-wrong", revoked.key):
             assert server.request(method, path, key, json=body).status_code == 401, route
         answer = server.request(method, path, stranger.key, json=body)
@@ -102,6 +110,10 @@ def test_every_route_wants_a_key_and_hides_other_tenants_things(server, alice):
             assert list(answer.json().values()) == [[], None], route
         elif expected == ITS_OWN:
             assert [row["tenant"] for row in answer.json()["tenants"]] == [stranger.tenant]
+        elif expected == BY_ID:
+            assert (answer.json()["futures"], answer.json()["errors"][alice.future.id]["code"]) == ([], "not_found")
+        elif expected == OWN_NAMES:  # that a name is each tenant's own is tested with the intake
+            assert answer.status_code == (422 if method == "PUT" else 204)
         elif expected == OWN:
             assert answer.status_code == (403 if "init-jobs" in route else 404), route
         else:

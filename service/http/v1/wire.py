@@ -15,7 +15,7 @@ from pissa_serve.clients.schemas.futures import Receipt
 from pissa_serve.clients.schemas.problems import Model, Problem, describe_failures
 from pissa_serve.service.base.redaction import redact
 from pissa_serve.service.operations.futures import Waited
-from pissa_serve.service.records.requests import Logged
+from pissa_serve.service.records.requests import FutureState
 
 JSON, MSGPACK = "application/json", "application/msgpack"
 MAX_MAPS = 8
@@ -64,19 +64,19 @@ def binary_body(schema: type[BaseModel]) -> dict[str, Any]:
     return {"requestBody": {"required": True, "content": {MSGPACK: {"schema": inlined(whole)}}}}
 
 
-def receipt_response(request: Logged) -> Response:
+def receipt_response(request: FutureState) -> Response:
     return Response(to_json(_receipt(request)), 202, media_type=JSON)
 
 
-async def future_response(request: Logged) -> Response:
+async def future_response(request: FutureState) -> Response:
     return await _json_response(request.result_bytes, lambda: _with_lists(request))
 
 
 async def waited_response(waited: Waited, binary: bool) -> Response:
-    errors = {
-        future_id: {"code": error.code, "message": redact(Problem.of(error).message)}
-        for future_id, error in waited.errors.items()
-    }
+    errors = {}
+    for future_id, error in waited.errors.items():
+        sendable = future_id.encode(errors="backslashreplace").decode()  # JSON can hold half a surrogate pair
+        errors[sendable] = {"code": error.code, "message": redact(Problem.of(error).message)}
     if not binary:
         size = sum(request.result_bytes for request in waited.ended)
         return await _json_response(size, lambda: {"futures": list(map(_with_lists, waited.ended)), "errors": errors})
@@ -96,11 +96,11 @@ async def _json_response(size: int, content: Callable[[], Any]) -> Response:
     return Response(write() if size <= _QUICK_BYTES else await run_in_threadpool(write), media_type=JSON)
 
 
-def _receipt(request: Logged) -> dict[str, Any]:
+def _receipt(request: FutureState) -> dict[str, Any]:
     return {name: getattr(request, name) for name in _RECEIPT_FIELDS}
 
 
-def _with_lists(request: Logged) -> dict[str, Any]:
+def _with_lists(request: FutureState) -> dict[str, Any]:
     result = msgpack.unpackb(request.result) if request.result else None
     if result and request.kind in ("forward", "forward_backward", "train_step"):
         result["logprobs"] = Scores.model_validate(result).as_lists().logprobs

@@ -1,5 +1,6 @@
 """The protobuf translation, against the SDK's own encoder and decoder."""
 
+import numpy as np
 import pytest
 import tinker
 import torch
@@ -10,7 +11,8 @@ from tinker.proto.request_conv import forward_backward_request_to_proto
 from tinker.proto.response_conv import deserialize_forward_backward_output
 
 from pissa_serve.clients.errors import PissaError
-from pissa_serve.clients.schemas.training import Datum, Loss, PassResult
+from pissa_serve.clients.schemas.columns import Columns, Scores
+from pissa_serve.clients.schemas.training import Datum, Loss
 from pissa_serve.service.http.tinker.messages import decode, decompressed, encode
 from pissa_serve.service.http.tinker.passes import MAX_CHUNKS, MAX_DATUMS, read_pass, write_pass
 from tests.service.tinker.wire import damaged, datum, pass_body
@@ -27,7 +29,8 @@ def test_chunks_are_joined_and_settings_renamed():
     inputs = {"target_tokens": [2, 3, 4], "logprobs": [0.0, -1.5, -2.0], "advantages": [0, 1, -1]}
     result = translated(pass_body([tinker.Datum(prompt, inputs)], "ppo", {"clip_low_threshold": 0.0}))
     assert result.loss == Loss(name="ppo", clip_low=0.0)
-    assert result.data == [Datum(tokens=[1, 2, 3], targets=[2, 3, 4], logprobs=[0, -1.5, -2], advantages=[0, 1, -1])]
+    expected = Datum(tokens=[1, 2, 3], targets=[2, 3, 4], logprobs=[0, -1.5, -2], advantages=[0, 1, -1])
+    assert result.columns.model_dump() == Columns.of([expected]).model_dump()
 
 
 @given(st.lists(st.tuples(st.integers(1, 9), st.integers(0, 6)), min_size=1, max_size=5), st.integers(0, 99))
@@ -38,8 +41,9 @@ def test_vectors_and_dense_and_sparse_matrices_come_back_in_their_shape(shapes, 
         kept = torch.rand(shape, generator=generator) < (0.1 if seed % 2 else 0.9)
         sent.append(torch.randint(1, 99, shape, generator=generator) * kept)
     request = translated(pass_body([datum([1] * len(each), target_tokens=each, weights=each / 4) for each in sent]))
-    scores = [[target + weight for target, weight in zip(d.targets, d.weights, strict=True)] for d in request.data]
-    output = deserialize_forward_backward_output(write_pass(PassResult(loss=1.5, logprobs=scores), request.columns))
+    values = np.frombuffer(request.columns.targets, "<i4").astype("<f4") + np.frombuffer(request.columns.weights, "<f4")
+    scores = Scores(loss=1.5, offsets=request.columns.offsets, logprobs=values.tobytes())
+    output = deserialize_forward_backward_output(write_pass(scores, request.widths))
     assert output.metrics == {"loss:sum": 1.5}
     for targets, result in zip(sent, output.loss_fn_outputs, strict=True):
         assert torch.equal(result["logprobs"].to_torch(), targets * 1.25)
@@ -71,7 +75,10 @@ REFUSALS = {
     "2 tokens but 1 targets": targeting([1]),
     "weights has the shape": targeting([1, 2], weights=[1.0]),
     "finite": targeting([1, 2], weights=[1.0, float("nan")]),
-    "targets.0": targeting(torch.tensor([1.5, 2])),
+    "whole number": targeting(torch.tensor([1.5, 2])),
+    "a token's id": targeting([1, 2**32 + 1]),
+    "Datum 0: the loss ppo needs logprobs": pass_body([datum([1], target_tokens=[1])], "ppo"),
+    "batch is empty": pass_body([]),
     "vector or a matrix": targeting(torch.ones(2, 2, 2, dtype=torch.int64)),
     "exceeds the": targeting(sparse([2, 2**40], [0, 0, 0], [], [])),
     "Each column": targeting(sparse([2, MAX_DATUMS + 1], [0, 0, 0], [], [])),

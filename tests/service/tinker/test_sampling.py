@@ -1,11 +1,15 @@
 """Sampling and scoring through the unmodified SDK, against transformers and PEFT."""
 
+import asyncio
 import pickle
 
 import pytest
 import tinker
 import torch
+from sqlalchemy import select
 
+from pissa_serve.service.records.tables import RequestRow
+from tests.ray_cluster import eventually
 from tests.service.tinker.user import ADAM, assert_close, base_model, batch, logprobs_under, pissa_oracle, train_both
 from tests.service.tinker.wire import datum
 
@@ -63,6 +67,26 @@ def test_a_string_stops_a_sample_and_the_tokenizer_loads(user):
     letter = next(text for text in map(tokenizer.decode, tokens) if text.isascii() and text.isalnum())
     (stopped,) = sample(sampler, seed=0, max_tokens=40, stop=letter)
     assert stopped.tokens == tokens[: tokens.index(tokenizer.encode(letter)[0]) + 1]
+
+
+def test_an_abandoned_sample_is_cancelled(user):
+    sampler = user.service.create_sampling_client(base_model=user.model).result()
+    own = select(RequestRow.error).where(RequestRow.tenant == user.native.usage().caller)
+
+    def errors():
+        with user.server.records() as session:
+            return session.scalars(own).all()
+
+    async def abandon():
+        params = tinker.SamplingParams(max_tokens=250, stop=[])
+        task = asyncio.create_task(sampler.sample_async(tinker.ModelInput.from_ints(PROMPT), 1024, params))
+        await asyncio.to_thread(eventually, errors)
+        await asyncio.sleep(1)  # the SDK cancels only what it has begun to poll
+        task.cancel()
+
+    asyncio.run(abandon())
+    assert eventually(lambda: errors()[0])["code"] == "cancelled"
+    assert sample(sampler)
 
 
 def test_unsupported_options_are_refused_by_name(user):

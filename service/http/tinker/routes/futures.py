@@ -21,7 +21,7 @@ from pissa_serve.service.http.tinker.bodies import CancelFuture, RetrieveFuture
 from pissa_serve.service.http.tinker.messages import MEDIA_TYPE
 from pissa_serve.service.http.tinker.passes import write_pass
 from pissa_serve.service.http.tinker.samples import write_sample
-from pissa_serve.service.records.requests import Logged
+from pissa_serve.service.records.requests import FutureState
 from pissa_serve.service.records.tinker_tables import SamplerRow
 
 POLL_SECONDS = 25
@@ -55,7 +55,7 @@ async def cancel_future(body: CancelFuture, caller: Caller, server: Server) -> N
     await server.futures.cancel(caller, body.request_id)
 
 
-def _result(server: Server, row: Logged, note: dict[str, Any]) -> bytes | dict[str, Any]:
+def _result(server: Server, row: FutureState, note: dict[str, Any]) -> bytes | dict[str, Any]:
     stored = msgpack.unpackb(row.result) if row.result else None
     match row.kind:
         case "forward" | "forward_backward":

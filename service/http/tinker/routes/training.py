@@ -20,7 +20,7 @@ from pissa_serve.service.http.tinker.models import fresh_adapter, stored_adapter
 from pissa_serve.service.http.tinker.passes import read_pass
 from pissa_serve.service.http.tinker.sessions import find_session
 from pissa_serve.service.records.intake import Identity
-from pissa_serve.service.records.requests import Logged
+from pissa_serve.service.records.requests import FutureState
 
 router = APIRouter()
 Json = dict[str, Any]
@@ -121,5 +121,5 @@ async def _save(
     return _promise(await run_in_threadpool(server.adapters.save, caller, adapter, request, identity))
 
 
-def _promise(row: Logged) -> Json:
+def _promise(row: FutureState) -> Json:
     return {"request_id": row.id}
