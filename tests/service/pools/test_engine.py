@@ -1,69 +1,54 @@
-"""The engine on real ranks and a real log, turned round by round, so that the order of events is certain."""
+"""The engine on real ranks and a real log, advanced call by call, so that the order of events is certain."""
 
-import asyncio
 from pathlib import Path
 
 import pytest
-from sqlalchemy import update
 
-from pissa_serve.clients.schemas.adapters import AdapterRequest
-from pissa_serve.clients.schemas.checkpoints import CheckpointInfo, SaveRequest
-from pissa_serve.clients.schemas.pools import PoolRequest
-from pissa_serve.clients.schemas.training import PassRequest
-from pissa_serve.service.base.pool_plan import plan_pool
-from pissa_serve.service.base.principal import Principal
-from pissa_serve.service.base.settings import Settings
-from pissa_serve.service.operations import futures
-from pissa_serve.service.operations.adapters import Adapters
-from pissa_serve.service.operations.intake import Identity, Intake
-from pissa_serve.service.pools import saves
-from pissa_serve.service.pools.coordinators import Coordinators
+from pissa_serve.clients.schemas.checkpoints import SaveRequest
+from pissa_serve.clients.schemas.columns import Columns
+from pissa_serve.clients.schemas.training import Loss, StepRequest
+from pissa_serve.service.pools import exports
 from pissa_serve.service.pools.engine import Engine
+from pissa_serve.service.pools.inbox import Released
+from pissa_serve.service.pools.planning import calls
 from pissa_serve.service.pools.ranks import Ranks
-from pissa_serve.service.records.database import Database, find
-from pissa_serve.service.records.journal import Journal
-from pissa_serve.service.records.pools import PoolRecords
-from pissa_serve.service.records.tables import RequestRow
-from tests.actors.training.pool import ADAM, batch
-from tests.ray_cluster import eventually
-from tests.tiny_models import tiny_model
+from pissa_serve.service.records.notices import Accepted
+from pissa_serve.service.records.payloads import Pass, Source, pack_payload
+from tests.actors.training.pool import ADAM, assert_identical, batch, read_state
+from tests.service.pools.log import RealLog
 
-ANN, BOB, NEXT = Principal("ann"), Principal("bob"), Identity()
 EXPORT = SaveRequest(format="peft", name="latest", overwrite=True)
+STEP, STRICT = StepRequest(**dict(ADAM)), StepRequest(**dict(ADAM), strict=True)
 
 
-class Pool:
-    """A coordinator's parts without its thread. With mixing off, no pass waits for others to fill it."""
+def a_pass(seed, step=None):
+    return Pass.of(Columns.of(batch(seed, (40, 30, 50))), Loss(), step=step)
+
+
+class Pool(RealLog):
+    """A coordinator's parts without its thread."""
 
     def __init__(self, folder):
-        plan = plan_pool(PoolRequest(model=str(tiny_model("llama")), mixing=False))
-        self.settings = Settings(data_dir=folder)
-        self.database, self.absent, self.ended = Database(self.settings), Coordinators(self.settings), []
-        self.database.migrate()
-        intake = Intake(self.settings, self.database, self.absent)
-        self.adapters = Adapters(self.settings, self.database, intake, self.absent)
-        self.journal = Journal(self.settings, self.database, PoolRecords(self.database).start(plan), self.ended.append)
-        self.ranks = Ranks(plan, str(folder / "spill"), lambda: False)
-        self.engine = Engine(self.settings, plan, self.ranks, self.journal, 64)
+        super().__init__(folder)
+        self.ranks = Ranks(self.plan, str(folder / "spill"), lambda: False)
+        self.engine = Engine(self.settings, self.plan, self.ranks, self.journal, 64)
 
-    def create(self, principal):
-        return self.adapters.create(principal, AdapterRequest(model=str(tiny_model("llama")), rank=2), NEXT)
-
-    def adapter(self, principal):
-        return self.finish(self.create(principal)).adapter
+    def until(self, done):
+        """The calls that it took."""
+        self.engine.pool.next_tick, made = 0, []
+        while not done():
+            made.append(self.engine.advance())
+        return made
 
     def finish(self, request):
-        """Stops after the round in which the request ends, and gives its row."""
+        self.until(lambda: request.id in self.ended)
+        return self.row(request)
 
-        def turn():
-            self.engine.add(self.journal.take())
-            self.engine.tend()
-            self.engine.work()
-            return request.id in self.ended
+    def adapter(self, tenant="ann"):
+        return self.finish(self.create(tenant)).adapter
 
-        eventually(turn, 180)
-        with self.database.transaction() as session:
-            return find(session, RequestRow, Principal(request.tenant), request.id, "future")
+    def state(self, adapter):
+        return read_state(self.result(self.finish(self.send(adapter, "save", SaveRequest())))["location"])
 
     def folder(self, save):
         return Path(self.settings.home(save.tenant), "checkpoints", save.id.replace("request", "checkpoint"))
@@ -78,48 +63,82 @@ def pool(ray_cluster, tmp_path_factory):
 
 
 def test_a_late_export_fails_by_name_and_leaves_no_file(pool, monkeypatch):
-    monkeypatch.setattr(saves, "SLOW_DEADLINES", 0)
-    late = pool.adapters.save(ANN, pool.adapter(ANN), EXPORT, NEXT)
+    monkeypatch.setattr(exports, "SLOW_DEADLINES", 0)
+    late = pool.send(pool.adapter(), "save", EXPORT)
     assert "missed its deadline" in pool.finish(late).error["message"]
-    eventually(lambda: not pool.folder(late).exists())
+    pool.until(lambda: not pool.engine.pool.writes)
+    assert not pool.folder(late).exists()
 
 
-def test_an_adapters_next_export_begins_when_the_last_has_ended(pool, monkeypatch):
-    adapter, begun, begin = pool.adapter(ANN), [], pool.engine.writes.begin
-    first = pool.adapters.save(ANN, adapter, EXPORT, NEXT)
-    pool.adapters.run(ANN, adapter, PassRequest(data=batch(0)), NEXT)
-    pool.adapters.step(ANN, adapter, ADAM, NEXT)
-    second = pool.adapters.save(ANN, adapter, EXPORT, NEXT)
-
-    def watched(name, location, *rest):
-        begun.append((Path(location).parent, first.id in pool.ended))
-        begin(name, location, *rest)
-
-    monkeypatch.setattr(pool.engine.writes, "begin", watched)
-    assert [CheckpointInfo.model_validate_json(pool.finish(save).result).step for save in (first, second)] == [0, 1]
-    assert begun == [(pool.folder(first), False), (pool.folder(second), True)]
+def test_an_adapters_next_export_begins_when_the_last_has_ended(pool):
+    adapter = pool.adapter()
+    first, _, second = (
+        pool.send(adapter, *request)
+        for request in (("save", EXPORT), ("train_step", a_pass(0, STEP)), ("save", EXPORT))
+    )
+    made = pool.until(lambda: second.id in pool.ended)
+    assert [pool.result(save)["step"] for save in (first, second)] == [0, 1]
+    stages = [(type(call), call.requests[0].id) for call in made if isinstance(call, calls.BeginWrite | calls.Publish)]
+    assert stages == [(kind, save.id) for save in (first, second) for kind in (calls.BeginWrite, calls.Publish)]
 
 
-@pytest.mark.parametrize("crashes", [0, 1])
-def test_a_write_goes_on_beside_passes_unless_it_was_under_way_at_a_crash(pool, crashes):
-    saver, learner = pool.adapter(ANN), pool.adapter(BOB)
-    save = pool.adapters.save(ANN, saver, SaveRequest(), NEXT)
-    passed = pool.adapters.run(BOB, learner, PassRequest(data=batch(0)), NEXT)
-    with pool.database.transaction() as session:
-        session.execute(update(RequestRow).where(RequestRow.id == save.id).values(crashes=crashes))
-    assert pool.finish(save).status == pool.finish(passed).status == "succeeded"
-    assert pool.ended[-2:] == ([save.id, passed.id] if crashes else [passed.id, save.id])
+@pytest.mark.parametrize("when", ["after its first piece", "before its commit"])
+def test_a_step_that_is_cancelled_while_it_runs_has_changed_nothing(pool, when):
+    adapter, twin = pool.adapter(), pool.adapter()
+    for each in (adapter, twin):
+        pool.finish(pool.send(each, "train_step", a_pass(0, STEP)))
+        pool.finish(pool.send(each, "forward_backward", a_pass(1)))
+    unwanted, state = pool.send(adapter, "train_step", a_pass(2, STEP)), pool.engine.pool
+    pool.until(lambda: unwanted.id in state.requests and state.requests[unwanted.id].results)
+    pool.until(lambda: when == "after its first piece" or state.endings)
+    pool.cancel(unwanted)
+    steps = [pool.finish(pool.send(each, "optim_step", STRICT)) for each in (adapter, twin)]
+    assert pool.row(unwanted).error["code"] == "cancelled"
+    assert pool.result(steps[0]) == pool.result(steps[1]) and pool.result(steps[0])["passes"] == 1
+    assert_identical(pool.state(adapter), pool.state(twin))
 
 
-def test_only_a_tenants_own_waits_beyond_the_limit_are_cut_short(pool, monkeypatch):
-    monkeypatch.setattr(futures, "LONG_WAITS", 2)
-    waiting, requests = futures.Futures(pool.database, pool.absent), {who: pool.create(who) for who in (ANN, BOB)}
+@pytest.mark.parametrize("kind", ["save", "load"])
+def test_a_save_or_a_load_that_is_cancelled_while_it_is_written_leaves_nothing(pool, kind):
+    adapter = pool.adapter()
+    earlier = pool.result(pool.finish(pool.send(adapter, "save", SaveRequest())))["location"]
+    pool.finish(pool.send(adapter, "train_step", a_pass(0, STEP)))
+    expected = pool.state(adapter)
+    unwanted = pool.send(adapter, kind, SaveRequest() if kind == "save" else Source(location=earlier))
+    pool.until(lambda: pool.engine.pool.writes)
+    place = Path(pool.engine.pool.writes[0].location)
+    pool.cancel(unwanted)
+    assert pool.finish(unwanted).error["code"] == "cancelled"
+    pool.until(lambda: not pool.engine.pool.writes)
+    assert not place.exists()
+    assert_identical(pool.state(adapter), expected)
 
-    async def wait():
-        tasks = [asyncio.create_task(waiting.wait(who, requests[who].id, 300)) for who in (BOB, ANN, ANN, ANN)]
-        await tasks[-1]
-        for request in requests.values():
-            pool.finish(request)
-        return [row.status for row in await asyncio.gather(*tasks)]
 
-    assert asyncio.run(wait()) == ["succeeded"] * 3 + ["queued"]
+def test_a_strict_step_that_dropped_its_gradient_does_so_in_a_replay_too(pool):
+    adapter, twin = pool.adapter(), pool.adapter()
+    pool.send(adapter, "forward_backward", a_pass(0))
+    pool.cancel(pool.send(adapter, "forward_backward", a_pass(1)))
+    refused = pool.finish(pool.send(adapter, "train_step", a_pass(2, STRICT)))
+    assert "no step was taken" in refused.error["message"]
+    unwanted = pool.send(adapter, "train_step", a_pass(3, STEP))
+    pool.until(lambda: pool.engine.pool.endings)
+    pool.cancel(unwanted)  # which has the adapter rebuilt
+    for each in (adapter, twin):
+        assert pool.result(pool.finish(pool.send(each, "train_step", a_pass(4, STRICT))))["passes"] == 1
+    assert_identical(pool.state(adapter), pool.state(twin))
+
+
+def test_the_count_of_passes_outlasts_an_adapters_stay_in_memory(pool):
+    adapter = pool.adapter()
+    for seed in range(3):
+        pool.finish(pool.send(adapter, "forward_backward", a_pass(seed)))
+    pool.engine.inbox.put(Released(adapter))
+    pool.until(lambda: adapter not in pool.engine.pool.queues)
+    assert pool.result(pool.finish(pool.send(adapter, "optim_step", STRICT)))["passes"] == 3
+
+
+def test_a_notice_that_comes_after_its_request_has_run_is_passed_over(pool):
+    adapter, payload = pool.adapter(), a_pass(0, STEP)
+    ran = pool.finish(pool.send(adapter, "train_step", payload))
+    pool.engine.inbox.put(Accepted(ran.id, "ann", adapter, ran.seq, ran.kind, ran.tokens, 1, pack_payload(payload)))
+    assert pool.state(adapter)["step"] == 1

@@ -117,6 +117,23 @@ def test_a_cancel_frees_a_running_samplings_room():
     assert isinstance(long.result, JobCancelledError) and waiting.status == "succeeded" and world.now < 2
 
 
+def test_a_pass_that_is_cancelled_while_it_runs_is_undone_also_beside_a_snapshot():
+    ann, [adapter] = with_adapters(world := World(snapshot_requests=1), "ann", 1)
+    ann.run(adapter, "train_step")
+    settle(world)
+    world.until(lambda: world.now > 1)
+    world.delay = lambda name: 0.3
+    _, unwanted, last = (ann.run(adapter, "train_step") for _ in range(3))
+    world.until(lambda: world.ranks.models[adapter].steps == 3)
+    world.log.cancel(unwanted)
+    world.until(lambda: adapter not in world.ranks.models)
+    made = world.until(lambda: not world.pool.writes)
+    assert of_kind(calls.Publish, made) and not of_kind(calls.Locate, made), "it would read the snapshot being replaced"
+    settle(world)
+    assert isinstance(unwanted.result, JobCancelledError) and last.result.step == 3
+    check_as_if_alone(world, world.log.adapters[adapter].rows)
+
+
 def test_a_step_counts_its_passes_and_if_strict_fails_without_one():
     ann, [adapter] = with_adapters(world := World(), "ann", 1)
     steps = []
@@ -144,6 +161,17 @@ def test_only_the_request_that_crashes_alone_twice_is_given_up(kind, shared):
     assert isinstance(rows[2].result, RankError)
     assert [[request.tenant for request in blamed] for blamed in world.crashes if len(blamed) == 1] == [["c"], ["c"]]
     assert len(world.crashes) <= shared + 2
+
+
+@pytest.mark.parametrize("crashed", [False, True])
+def test_a_write_goes_on_beside_passes_unless_it_was_under_way_at_a_crash(crashed):
+    world = World(delay=lambda name: 1 if name else 0.001)
+    (ann, [anns]), (bob, [bobs]) = with_adapters(world, "ann", 1), with_adapters(world, "bob", 1)
+    save, passes_sent = ann.save(anns), [bob.run(bobs) for _ in range(20)]
+    world.until(lambda: passes_sent[0].status == "succeeded")
+    world.crash_next = crashed
+    settle(world)
+    assert save.status == "succeeded" and (passes_sent[-1].ended_at > save.ended_at) == crashed
 
 
 def test_sampling_is_batched_again_after_a_recovery():

@@ -29,7 +29,7 @@ class Crowd:
             idle_seconds=rng.choice([0.5, 600]),
         )
         self.tenants = [Tenant(self.world, name, lambda: rng.random() < 0.95) for name in "abcd"]
-        self.saves = []
+        self.saves, self.world.fetch_fails = [], lambda: rng.random() < 0.05
 
     def act(self):
         rng, log = self.random, self.world.log
@@ -117,5 +117,5 @@ def test_a_drained_pool_leaves_nothing_of_its_adapters_to_replay(seed):
     begin_draining(world.pool, world.now)
     world.until(lambda: is_drained(world.pool))
     for queue in world.pool.queues.values():
-        if queue.id in world.ranks.models:
+        if queue.id in world.pool.copies:
             assert all(logged.seq > queue.applied for logged in world.log.to_replay(queue.id))

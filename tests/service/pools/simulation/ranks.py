@@ -44,6 +44,7 @@ class Ranks:
     def delete(self, name):
         del self.models[name], self._tiers[name]
         self._moved.pop(name, None)
+        self._partial.pop(name, None)
 
     def use(self, name, tier="device"):
         self.swaps += tier == "device" and self._tiers.get(name, tier) != tier

@@ -5,7 +5,7 @@ import itertools
 from dataclasses import replace
 from types import SimpleNamespace
 
-from pissa_serve.clients.errors import JobCancelledError
+from pissa_serve.clients.errors import JobCancelledError, StorageError
 from pissa_serve.clients.schemas.pools import PoolRequest
 from pissa_serve.service.pools.planning import arrivals, calls
 from pissa_serve.service.pools.planning.blame import to_blame
@@ -29,6 +29,7 @@ class World:
         self.now, self.delay, self.store, self.paused = 0.0, delay, {}, set()
         self.log, self.crashes, self.crash_next = Log(lambda: self.now), [], False
         self._shape = PoolRequest(model="pretended", **settings), capacity, on_device, on_host
+        self.fetch_fails = lambda: False
         self._order = itertools.count()
         self._start()
 
@@ -148,8 +149,10 @@ class World:
 
     def _fetched(self, copy):
         if self.pool.copies.get(copy.name) is copy:
-            self.ranks.use(copy.name, "host")
-            apply_news(self.pool, self.ranks.news(fetched={copy.name: None}), self.now)
+            error = StorageError() if self.fetch_fails() else None
+            if not error:
+                self.ranks.use(copy.name, "host")
+            apply_news(self.pool, self.ranks.news(fetched={copy.name: error}), self.now)
 
     def _begin_write(self, call):
         queue, request, model = call.queue, call.request, self.ranks.use(call.queue.id)
