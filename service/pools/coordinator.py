@@ -146,7 +146,7 @@ class Coordinator:
                 self._update(
                     status="ready",
                     error=None,
-                    queued_requests=len(engine.pool.requests),
+                    queued_requests=sum(not request.cancelled for request in engine.pool.requests.values()),
                     adapter_bytes=store.used_bytes,
                     ranks=ranks.vitals(),
                 )
