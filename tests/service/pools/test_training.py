@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from pissa_serve.clients import AsyncClient, Client, Datum
 from pissa_serve.clients.errors import ArtifactError, ConflictError, InvalidRequestError, NotFoundError
-from tests.actors.training.oracle import ModelOracle, joined
+from tests.actors.training.oracle import ModelOracle
 from tests.actors.training.pool import ADAM, assert_identical, assert_near, batch
 from tests.pissa_server import pissa
 from tests.ray_cluster import eventually
@@ -27,6 +27,10 @@ LONG = (40, 30, 50, 9, 70)
 @pytest.fixture(scope="module")
 def model():
     return tiny_model("llama")
+
+
+def joined(result):
+    return torch.tensor([value for row in result.logprobs for value in row])
 
 
 def scores(loaded, data):
@@ -52,6 +56,27 @@ def test_tenants_that_share_passes_each_follow_adamw(server, model):
         assert_near(state(adapter), oracle.state(), 1e-4)
         assert adapter.info().step == 3
     assert "lm_head.lora_B" in oracles[2].weights
+
+
+def test_train_steps_that_share_passes_each_follow_adamw(server, model):
+    adapters = [
+        Client(server.url, server.new_key().key).create_adapter(model, rank=4, init=init) for init in ("pissa", "lora")
+    ]
+    oracles = [ModelOracle(model, state(adapter), adapter.info().settings.scale) for adapter in adapters]
+    adapters[0].forward_backward(batch(99))
+    oracles[0].backward(batch(99))
+    for step in range(3):
+        data = [batch(10 * step + number, LONG if number == step else (9, 5)) for number in range(2)]
+        futures = [a.train_step(each, **dict(ADAM), strict=True) for a, each in zip(adapters, data, strict=True)]
+        for number, (oracle, each, future) in enumerate(zip(oracles, data, futures, strict=True)):
+            (loss, logprobs), result = oracle.backward(each), future.result()
+            assert result.loss == pytest.approx(loss, rel=1e-5)
+            torch.testing.assert_close(joined(result), logprobs, atol=1e-4, rtol=0)
+            assert result.grad_norm == pytest.approx(oracle.step(ADAM), rel=1e-4)
+            assert (result.step, result.passes) == (step + 1, 2 if (step, number) == (0, 0) else 1)
+    for adapter, oracle in zip(adapters, oracles, strict=True):
+        assert_near(state(adapter), oracle.state(), 1e-4)
+        assert [record.step for record in adapter.history()] == [1, 2, 3]
 
 
 def test_exports_are_the_trained_model_and_the_reference_is_the_original(client, model, tmp_path):
