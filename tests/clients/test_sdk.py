@@ -25,6 +25,7 @@ def test_the_public_names():
         "Adapter",
         "AsyncClient",
         "Client",
+        "Columns",
         "Datum",
         "Future",
         "InitJob",
@@ -35,8 +36,8 @@ def test_the_public_names():
     assert all(hasattr(pissa_serve.clients, name) for name in pissa_serve.clients.__all__)
     calls = {"submit_init", "estimate_init", "init_job", "list_init_jobs", "create_key", "list_keys", "revoke_key"}
     calls |= {"create_adapter", "adapter", "list_adapters", "sampler", "list_pools", "start_pool", "stop_pool", "usage"}
-    calls |= {"list_checkpoints", "checkpoint", "download_checkpoint", "delete_checkpoint"}
-    training = {"forward", "forward_backward", "optim_step", "save", "load", "export", "sampler"}
+    calls |= {"list_checkpoints", "checkpoint", "download_checkpoint", "delete_checkpoint", "wait", "resume_tenant"}
+    training = {"forward", "forward_backward", "optim_step", "train_step", "save", "load", "export", "sampler"}
     assert public(pissa_serve.clients.Adapter) == training | {"info", "history", "delete"}
     assert public(Client) == public(AsyncClient) == calls | {"close"}
     assert public(InitJob) == {"info", "wait", "logs", "cancel", "delete", "manifest", "download"}

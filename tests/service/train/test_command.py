@@ -90,13 +90,30 @@ def interrupt_at(monkeypatch, method, call):
     monkeypatch.setattr(Adapter, method, interrupted)
 
 
+def stop_between_batch_and_step(adapter, data, **_):
+    """As release 0.1.0 could, which sent the two apart."""
+    adapter.forward_backward(data)
+    raise KeyboardInterrupt
+
+
+def stop_and_cancel(adapter, data, train_step=Adapter.train_step, **settings):
+    train_step.__get__(adapter, Adapter)(data, **settings).cancel()
+    raise KeyboardInterrupt
+
+
 def test_a_run_stopped_at_any_call_ends_with_the_same_weights(tmp_path, data, tenant, monkeypatch):
     command = ("chat", data, *SETTINGS, "--init", "lora", "--json", "-o")
     whole = train(*command, tmp_path / "whole", **tenant)
-    # Before the id is noted, between a batch and its step, before an evaluation, between steps, before the export.
-    for stop in (("forward", 1), ("optim_step", 2), ("forward", 2), ("forward_backward", 2), ("export", 1)):
+    stops = [
+        lambda patch: interrupt_at(patch, "forward", 1),  # before the id is noted
+        lambda patch: patch.setattr(Adapter, "train_step", stop_between_batch_and_step),
+        lambda patch: interrupt_at(patch, "forward", 2),  # before an evaluation
+        lambda patch: patch.setattr(Adapter, "train_step", stop_and_cancel),
+        lambda patch: interrupt_at(patch, "export", 1),
+    ]
+    for stop in stops:
         with monkeypatch.context() as patch:
-            interrupt_at(patch, *stop)
+            stop(patch)
             assert "The same command continues" in train(*command, tmp_path / "parts", **tenant).stderr
     write_pairs(data, PAIRS, ending="\r\n\r\n")
     parts = train(*command, tmp_path / "parts", **tenant)
@@ -111,7 +128,7 @@ def test_a_run_refuses_changes_once_it_has_begun(tmp_path, data, tenant, monkeyp
     with pytest.raises(PissaError, match="Rank 500"):
         train(*command, "--rank", 500, **tenant)
     with monkeypatch.context() as patch:
-        interrupt_at(patch, "forward_backward", 2)
+        interrupt_at(patch, "train_step", 2)
         train(*command, **tenant)
     with pytest.raises(PissaError, match=r"another run: learning_rate was 0.003, not 0.001"):
         train(*command, "--lr", 1e-3, **tenant)
