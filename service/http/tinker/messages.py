@@ -35,6 +35,7 @@ _MESSAGES = {
 
 
 def _message_classes() -> dict[str, Any]:
+    """Not the SDK's classes, which parse all levels at once, nor protoc's, which tie us to one protobuf release."""
     kinds = descriptor_pb2.FieldDescriptorProto
     file = descriptor_pb2.FileDescriptorProto(name="pissa_tinker.proto", syntax="proto3")
     for name, fields in _MESSAGES.items():
