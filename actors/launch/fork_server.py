@@ -18,6 +18,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from pissa_serve.actors.launch import ray_internals
+
 RANK_EXECUTABLE = "RAY_PISSA_RANK_EXECUTABLE"
 """A variable that holds the stand-in's command, in the processes of a Ray that forks its CPU ranks."""
 RANK_MODULES = (
@@ -44,14 +46,13 @@ def fork_server(address: Path, modules: Sequence[str]) -> Iterator[list[str]]:
 
 def _preload(modules: Sequence[str]) -> None:
     gc.disable()  # the imports make many lasting objects, and a search for garbage would unshare their pages
-    import ray._private.workers.default_worker
-
+    ray_internals.import_worker()
     for name in modules:
         importlib.import_module(name)
     if "torch" in sys.modules and sys.modules["torch"].cuda.is_available():
         sys.exit("torch has found a GPU. CUDA does not survive a fork, so workers start afresh.")
     # The first title must be set before the environment is replaced.
-    ray._raylet.setproctitle("pissa fork server")  # type: ignore[attr-defined]
+    ray_internals.set_process_title("pissa fork server")
     gc.freeze()
     gc.enable()
 
@@ -75,7 +76,8 @@ def _take_over(connection: socket.socket) -> None:
         os.dup2(stream, number)
         os.close(stream)
     with connection.makefile("rb") as file:
-        folder, environment, sys.argv = json.loads(file.readline())
+        folder, environment, command = json.loads(file.readline())
+    sys.argv = ray_internals.without_setup(command)
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)

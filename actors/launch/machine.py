@@ -6,6 +6,7 @@ from pathlib import Path
 
 import psutil
 
+from pissa_serve.actors.launch.ray_internals import visible_gpus
 from pissa_serve.clients.errors import LayoutError
 
 CORES_RESOURCE = "pissa_cores"
@@ -37,11 +38,7 @@ def local_gpus() -> int:
     """The GPUs that an embedded Ray would find."""
     if not any(Path(device).exists() for device in ("/dev/nvidiactl", "/dev/dxg")):
         return 0  # spares a machine without a driver the import of Ray
-    from ray._private.accelerators import NvidiaGPUAcceleratorManager as Nvidia
-
-    visible = Nvidia.get_current_process_visible_accelerator_ids()
-    present = Nvidia.get_current_node_num_accelerators()
-    return present if visible is None else min(present, len(visible))
+    return visible_gpus()
 
 
 def logical_cpus() -> int:

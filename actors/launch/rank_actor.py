@@ -20,6 +20,7 @@ from pissa_serve.actors.distributed.memory import is_out_of_memory
 from pissa_serve.actors.distributed.rank_reports import take_reports
 from pissa_serve.actors.launch.gpu_environment import prepare_gpu
 from pissa_serve.actors.launch.machine import interface_with, usable_cores
+from pissa_serve.actors.launch.ray_internals import session_folder
 from pissa_serve.clients.errors import PissaError, RankError, RankMemoryError, StorageError
 from pissa_serve.clients.schemas.pools import RankInfo
 
@@ -66,8 +67,7 @@ class RankActor:
     def open_rendezvous(self, one_node: bool) -> Rendezvous:
         """On the first rank. TCPStore asks DNS about its peers, so ranks on one node meet in a file."""
         if one_node:
-            node: Any = ray._private.worker.global_worker.node
-            return f"{node.get_session_dir_path()}/rendezvous-{uuid.uuid4().hex}"
+            return f"{session_folder()}/rendezvous-{uuid.uuid4().hex}"
         # Left to itself, TCPStore would listen on every interface.
         host = ray.util.get_node_ip_address()
         listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)

@@ -25,10 +25,6 @@ def run_forked(address: str, command: list[str]) -> bool:
 
 
 def main(address: str, command: list[str]) -> None:
-    has_runtime_env = any(word.startswith("--serialized-runtime-env-context") for word in command)
-    if command[0].endswith("setup_worker.py") and not has_runtime_env:
-        # That script would only start the worker in a new Python. Ray leaves it out too, but not behind a stand-in.
-        command = [word for word in command[1:] if not word.startswith("--language=")]
     if command[0].startswith("-") or not run_forked(address, command):  # Python's own options need a new Python
         os.execv(sys.executable, [sys.executable, *command])
 

@@ -8,6 +8,7 @@ from typing import Any
 import ray
 from ray import serve
 
+from pissa_serve.actors.launch.ray_internals import check_ray, confine_replica_listener
 from pissa_serve.clients.errors import UnavailableError
 from pissa_serve.service.base.logs import write_logs
 from pissa_serve.service.base.redaction import redact
@@ -18,10 +19,12 @@ APPLICATION = "pissa"
 
 
 def api_application(settings: Settings) -> Any:
+    check_ray()
+
     def build() -> Any:
         from pissa_serve.service.http.app import build_app
 
-        _confine_replica_listener()
+        confine_replica_listener()
         write_logs(settings.data_dir / "logs", settings.log_days)
         return build_app(settings)
 
@@ -59,16 +62,3 @@ def deployed(settings: Settings) -> Iterator[None]:
         yield
     finally:
         serve.delete(APPLICATION)
-
-
-def _confine_replica_listener() -> None:
-    """A replica opens a gRPC port that takes pickled calls, on all interfaces and with no setting to say otherwise.
-
-    Ray's token guards it. This also binds it to the node's own address, the only one that Serve hands out.
-    """
-    from ray.serve._private import replica
-
-    if bind := getattr(replica, "add_port_to_grpc_server", None):
-        host = ray.util.get_node_ip_address()
-        address = f"[{host}]:0" if ":" in host else f"{host}:0"
-        vars(replica)["add_port_to_grpc_server"] = lambda server, _: bind(server, address)

@@ -7,16 +7,14 @@ import secrets
 import shlex
 import signal
 import site
-import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
-from unittest.mock import patch
 
+from pissa_serve.actors.launch import ray_internals
 from pissa_serve.actors.launch.fork_server import RANK_EXECUTABLE, RANK_MODULES, fork_server
 from pissa_serve.actors.launch.machine import CORES_RESOURCE, local_gpus, logical_cpus, usable_cores
 from pissa_serve.clients.errors import UnavailableError
@@ -67,6 +65,7 @@ def embedded_ray(*, jobs: bool = False) -> Iterator[None]:
 def _join(address: str, stack: ExitStack) -> None:
     import ray
 
+    ray_internals.check_ray()
     stack.callback(ray.shutdown)
     try:
         with _own_signals():
@@ -79,67 +78,45 @@ def _start(jobs: bool, stack: ExitStack) -> None:
     parent = tempfile.gettempdir()
     folder = Path(tempfile.mkdtemp(prefix="pissa-", dir=parent if len(parent) <= MAX_TEMP_PATH else "/tmp"))
     stack.enter_context(start_reaper(folder))
-    stack.enter_context(patch.dict(os.environ, _local_settings()))
+    stack.enter_context(_environment(_local_settings()))
     home = _private_home(folder / "home")
     python = [sys.executable]
     if sys.platform == "linux":  # the fork servers load while Ray starts
-        with patch.dict(os.environ, home):
+        with _environment(home):
             python = stack.enter_context(fork_server(folder / "workers.sock", SERVICE_MODULES if jobs else ()))
             ranks = None if local_gpus() else stack.enter_context(fork_server(folder / RANKS_SOCKET, RANK_MODULES))
         if ranks:
             os.environ[RANK_EXECUTABLE] = shlex.join(ranks)
     import ray
 
+    ray_internals.check_ray()
     stack.callback(ray.shutdown)
-    with patch.dict(os.environ, home), _own_signals(), _lean_node(jobs, python):
-        ray.init(
-            "local",
+    with _environment(home), _own_signals():
+        ray_internals.start_node(
+            LOOPBACK,
+            folder,
+            python,
+            jobs=jobs,
             num_cpus=logical_cpus(),
             resources={CORES_RESOURCE: usable_cores()},
             object_store_memory=OBJECT_STORE_BYTES,
-            include_dashboard=jobs,
             dashboard_host=LOOPBACK,
             logging_level=logging.ERROR,
             log_to_driver=False,
-            _node_ip_address=LOOPBACK,
-            _temp_dir=str(folder),
         )
-    # Without it a Ray Job attaches to whichever Ray on this machine it finds first.
-    (folder / "ray_current_cluster").write_text(ray.get_runtime_context().gcs_address)
 
 
 @contextmanager
-def _lean_node(jobs: bool, python: list[str]) -> Iterator[None]:
-    """Leaves out the processes that nothing here uses, and starts workers with `python`. `ray.init` offers neither."""
-    from ray._private import node, parameter, ray_constants, services
-
-    ray_constants.ENABLE_RAY_CLUSTER = False  # in case Ray was imported before the environment was set
-    options = functools.partialmethod(
-        parameter.RayParams.__init__,
-        dashboard_agent_listen_port=0,  # on the fixed default, only the first Ray of a machine can run Ray Jobs
-        no_monitor=True,  # the autoscaler
-        include_log_monitor=False,
-    )
-    start_process = services.start_ray_process
-
-    def start_lean(command: list[str], process_type: str, *args: Any, **kwargs: Any) -> Any:
-        if process_type == ray_constants.PROCESS_TYPE_DASHBOARD:
-            command = [*command, "--modules-to-load=JobHead,NodeHead"]  # each of its many modules is a process
-        if process_type == ray_constants.PROCESS_TYPE_RAYLET:
-            command = [word.replace(_worker_option([sys.executable]), _worker_option(python)) for word in command]
-        return start_process(command, process_type, *args, **kwargs)
-
-    with ExitStack() as stack:
-        stack.enter_context(patch.object(parameter.RayParams, "__init__", options))
-        stack.enter_context(patch.object(services, "start_ray_process", start_lean))
-        if not jobs:
-            # Even without a dashboard Ray would start its process, for the usage statistics, and wait for it.
-            stack.enter_context(patch.object(node.Node, "start_api_server", lambda *_, **__: None))
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Sets these, and on leaving undoes them and whatever else was set meanwhile."""
+    before = dict(os.environ)
+    os.environ.update(variables)
+    try:
         yield
-
-
-def _worker_option(python: list[str]) -> str:
-    return f"--python_worker_command={subprocess.list2cmdline(python)} "
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
 
 
 def _local_settings() -> dict[str, str]:
@@ -193,7 +170,7 @@ def _own_signals() -> Iterator[None]:
     """Keep SIGTERM ours. Ray takes it over twice as it starts: in Python, and in C++ to print a stack."""
     handler = signal.getsignal(signal.SIGTERM)
     try:
-        with patch("ray._private.utils.set_sigterm_handler"):
+        with ray_internals.no_sigterm_handler():
             yield
     finally:
         if threading.current_thread() is threading.main_thread():

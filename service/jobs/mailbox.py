@@ -5,13 +5,12 @@ So a driver needs neither the database nor a shared folder, and its command line
 
 from typing import Generic
 
-from ray.experimental import internal_kv
-
+from pissa_serve.actors.launch.ray_internals import delete_values, get_value, put_value
 from pissa_serve.clients.schemas.base import Answer
 from pissa_serve.clients.schemas.init import InitRequest, Progress
 from pissa_serve.clients.schemas.problems import Model, Problem
 
-_NAMESPACE = b"pissa_serve"
+_NAMESPACE = "pissa_serve"
 
 
 class Outcome(Answer):
@@ -23,13 +22,13 @@ class Outcome(Answer):
 
 class Slot(Generic[Model]):
     def __init__(self, key: str, schema: type[Model]) -> None:
-        self._key, self._schema = key.encode(), schema
+        self._key, self._schema = key, schema
 
     def put(self, value: Model) -> None:
-        internal_kv._internal_kv_put(self._key, value.model_dump_json(exclude_unset=True), namespace=_NAMESPACE)
+        put_value(_NAMESPACE, self._key, value.model_dump_json(exclude_unset=True).encode())
 
     def get(self) -> Model | None:
-        data = internal_kv._internal_kv_get(self._key, namespace=_NAMESPACE)
+        data = get_value(_NAMESPACE, self._key)
         return self._schema.model_validate_json(data) if data else None
 
 
@@ -43,4 +42,4 @@ class Mailbox:
         self.outcome = Slot(f"{self._prefix}outcome", Outcome)
 
     def clear(self) -> None:
-        internal_kv._internal_kv_del(self._prefix.encode(), del_by_prefix=True, namespace=_NAMESPACE)
+        delete_values(_NAMESPACE, self._prefix)

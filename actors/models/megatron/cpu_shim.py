@@ -8,7 +8,6 @@ import contextlib
 import functools
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 
@@ -26,8 +25,12 @@ def install() -> None:
     torch.cuda.current_device = lambda: torch.device("cpu")  # type: ignore[assignment, return-value]
 
     # Megatron compiles small fusions, which on the CPU takes longer than they can ever save.
-    with mock.patch.object(torch, "compile", lambda function=None, **_: function or (lambda later: later)):
+    real_compile = torch.compile
+    torch.compile = lambda function=None, **_: function or (lambda later: later)  # type: ignore[assignment, misc]
+    try:
         from megatron.core.tensor_parallel import layers, random
+    finally:
+        torch.compile = real_compile
 
     # Sequence parallelism forks the CUDA generator, for dropout, which a frozen base never applies.
     random.CudaRNGStatesTracker.fork = lambda self, name=None: contextlib.nullcontext()
