@@ -4,7 +4,7 @@ import functools
 
 from pissa_serve.actors.adapters import origins
 from pissa_serve.actors.adapters.flat_layout import FlatLayout
-from pissa_serve.actors.adapters.jobs import Job, Jobs
+from pissa_serve.actors.adapters.transfers import Transfer, Transfers
 from pissa_serve.actors.adapters.peft_import import read_peft_adapter
 from pissa_serve.actors.adapters.spec import AdapterSpec, FromCheckpoint, FromPeft, Origin
 from pissa_serve.actors.adapters.store import AdapterStore
@@ -24,10 +24,10 @@ from pissa_serve.clients.schemas.manifest import SourceRecord
 class Creator:
     """With an origin, `spec` must have its settings and kind. A frozen adapter can only be run forward."""
 
-    def __init__(self, stage: Stage, base: SourceRecord, store: AdapterStore, pissa: PissaCache, jobs: Jobs) -> None:
-        self._stage, self._base, self._store, self._pissa, self._jobs = stage, base, store, pissa, jobs
+    def __init__(self, stage: Stage, base: SourceRecord, store: AdapterStore, pissa: PissaCache, transfers: Transfers) -> None:
+        self._stage, self._base, self._store, self._pissa, self._transfers = stage, base, store, pissa, transfers
         self._layout = functools.lru_cache(64)(self._new_layout)
-        self._reading: dict[str, Job] = {}
+        self._reading: dict[str, Transfer] = {}
         self.ended: dict[str, PissaError | None] = {}
         """What `begin` has begun and has since ended, until the caller takes it out."""
 
@@ -60,7 +60,7 @@ class Creator:
                 self.ended[name] = error
 
         size = self._store.check_new(name, spec, layout, frozen)["device"]
-        self._reading[name] = self._jobs.begin(
+        self._reading[name] = self._transfers.begin(
             lambda: self._read(spec, layout, origin), end, may_end=lambda: self._store.can_take(size)
         )
 
@@ -68,7 +68,7 @@ class Creator:
         """Whether it was still being read."""
         if name not in self._reading:
             return False
-        self._jobs.drop(self._reading.pop(name))
+        self._transfers.drop(self._reading.pop(name))
         self.ended[name] = JobCancelledError("The adapter was deleted before it had been read.")
         return True
 

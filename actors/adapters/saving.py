@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pissa_serve.actors.adapters.flat_layout import FlatLayout, Slot, is_replicated
-from pissa_serve.actors.adapters.jobs import Jobs
+from pissa_serve.actors.adapters.transfers import Transfers
 from pissa_serve.actors.adapters.state import AdapterState
 from pissa_serve.actors.distributed.agreement import from_all_ranks, together
 from pissa_serve.actors.formats.checkpoint import Factors, write_shard
@@ -27,8 +27,8 @@ SHARD_BYTES = 2**30
 class Saver:
     """First every rank writes its shards. Then the first writes the index, without which there is no checkpoint."""
 
-    def __init__(self, groups: Groups, base: SourceRecord, jobs: Jobs) -> None:
-        self._groups, self._base, self._jobs = groups, base, jobs
+    def __init__(self, groups: Groups, base: SourceRecord, transfers: Transfers) -> None:
+        self._groups, self._base, self._transfers = groups, base, transfers
         self._writing: set[str] = set()
         self.ended: dict[str, CheckpointIndex | PissaError] = {}
         """By location, until the caller takes it out."""
@@ -62,9 +62,9 @@ class Saver:
                     write_index(store, index)
                 return index
 
-            self._jobs.begin(write, end)
+            self._transfers.begin(write, end)
 
-        self._jobs.begin(_shard_writer(adapter, kinds, self._groups, store), publish)
+        self._transfers.begin(_shard_writer(adapter, kinds, self._groups, store), publish)
         self._writing.add(location)
 
 

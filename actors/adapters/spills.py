@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pissa_serve.actors.adapters import tiers
-from pissa_serve.actors.adapters.jobs import Job, Jobs
+from pissa_serve.actors.adapters.transfers import Transfer, Transfers
 from pissa_serve.actors.adapters.tiers import Stored
 from pissa_serve.actors.storage.store import ObjectStore
 from pissa_serve.clients.errors import PissaError, StorageError
@@ -45,10 +45,10 @@ class Spills:
     callers should bring no more. One call's swaps can still add as much as the host holds, and beyond that they wait.
     """
 
-    def __init__(self, storage: ObjectStore, jobs: Jobs, host_bytes: int) -> None:
-        self._storage, self._jobs, self._host_bytes = storage, jobs, host_bytes
+    def __init__(self, storage: ObjectStore, transfers: Transfers, host_bytes: int) -> None:
+        self._storage, self._transfers, self._host_bytes = storage, transfers, host_bytes
         self._numbers = itertools.count()
-        self._writing: dict[Spill, Job] = {}
+        self._writing: dict[Spill, Transfer] = {}
         self._deleter = ThreadPoolExecutor(1)
 
     @property
@@ -79,8 +79,8 @@ class Spills:
 
     def _wait_down_to(self, limit: int) -> None:
         while self._writing and self._unwritten_bytes() > limit:
-            spill, job = next(iter(self._writing.items()))
-            self._jobs.finish(job)
+            spill, transfer = next(iter(self._writing.items()))
+            self._transfers.finish(transfer)
             if spill in self._writing and spill.fault:
                 raise spill.fault
 
@@ -103,7 +103,7 @@ class Spills:
             else:
                 spill.content = outcome
 
-        self._writing[spill] = self._jobs.begin(write, end)
+        self._writing[spill] = self._transfers.begin(write, end)
 
     def _delete(self, key: str) -> None:
         with contextlib.suppress(StorageError):  # a leftover object costs only space

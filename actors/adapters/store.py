@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pissa_serve.actors.adapters import tiers
 from pissa_serve.actors.adapters.flat_layout import FlatLayout
-from pissa_serve.actors.adapters.jobs import Job, Jobs
+from pissa_serve.actors.adapters.transfers import Transfer, Transfers
 from pissa_serve.actors.adapters.ledger import CACHE, Ledger
 from pissa_serve.actors.adapters.spec import AdapterSpec
 from pissa_serve.actors.adapters.spills import Spill, Spills
@@ -39,13 +39,13 @@ class AdapterStore:
     A move builds the new copy on all ranks before any rank lets go of the old one, so a failed move changes nothing.
     """
 
-    def __init__(self, device: torch.device, ledger: Ledger, storage: ObjectStore, jobs: Jobs) -> None:
-        self._device, self.ledger, self._jobs = device, ledger, jobs
-        self.spills = Spills(storage, jobs, ledger.budgets["host"])
+    def __init__(self, device: torch.device, ledger: Ledger, storage: ObjectStore, transfers: Transfers) -> None:
+        self._device, self.ledger, self._transfers = device, ledger, transfers
+        self.spills = Spills(storage, transfers, ledger.budgets["host"])
         self._side = tiers.SideCopies(device)
         self._entries: dict[str, _Entry] = {}
         self._drop_cache: Callable[[], None] = lambda: None
-        self._fetching: dict[str, Job] = {}
+        self._fetching: dict[str, Transfer] = {}
         self.fetched: dict[str, PissaError | None] = {}
         """What `begin_fetch` has begun and has since ended, until the caller takes it out."""
 
@@ -90,7 +90,7 @@ class AdapterStore:
         if isinstance(state := self._entries.pop(name).state, Spill):
             self.spills.discard(state)
         if name in self._fetching:
-            self._jobs.drop(self._fetching.pop(name))
+            self._transfers.drop(self._fetching.pop(name))
 
     def count_cache(self, own_bytes: int, drop: Callable[[], None]) -> None:
         """Count a cache in host memory that has just been used. When its turn comes to leave, it is dropped."""
@@ -186,7 +186,7 @@ class AdapterStore:
             self.fetched[name] = None
         elif name not in self._fetching:
             target: Tier = "host" if self.ledger.could_hold("host", entry.sizes["host"], keep=()) else "device"
-            self._fetching[name] = self._jobs.begin(
+            self._fetching[name] = self._transfers.begin(
                 entry.state.read,
                 lambda tensors: self._end_fetch(name, target, tensors),
                 may_end=lambda: self.can_take(entry.sizes[target], target),
@@ -248,5 +248,5 @@ class AdapterStore:
         if isinstance(before, Spill):
             self.spills.discard(before)
         if name in self._fetching:  # a call could not wait for the fetch, and has read the adapter itself
-            self._jobs.drop(self._fetching.pop(name))
+            self._transfers.drop(self._fetching.pop(name))
             self.fetched[name] = None

@@ -1,6 +1,6 @@
 """The calls that a pool's ranks take, and their replies. No torch.
 
-No call waits for the object store. One that needs it begins a job, whose end comes with a later reply.
+No call waits for the object store. One that needs it begins a transfer, whose end comes with a later reply.
 """
 
 from collections.abc import Mapping, Sequence
@@ -71,7 +71,7 @@ class Status(RankCall[StoreStatus]):
 
 @dataclass(frozen=True)
 class Poll(RankCall[None]):
-    """Only asks for news, and waits up to so long for a job to end."""
+    """Only asks for news, and waits up to so long for a transfer to end."""
 
     seconds: float = 0.0
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from pissa_serve.actors.adapters.creation import Creator
-from pissa_serve.actors.adapters.jobs import Jobs
+from pissa_serve.actors.adapters.transfers import Transfers
 from pissa_serve.actors.adapters.ledger import Ledger
 from pissa_serve.actors.adapters.optimizer import adam_step, drop_gradient
 from pissa_serve.actors.adapters.saving import Saver
@@ -60,23 +60,23 @@ class Trainer:
         digests = {name: digest for part in from_all_ranks(hashing.result()) for name, digest in part.items()}
         self.base = source.record(fingerprint(source.tensors, digests))
         self.budgets = budgets = choose_budgets(self.stage, settings)
-        self._jobs = jobs = Jobs(groups.device)
+        self._transfers = transfers = Transfers(groups.device)
         ledger = Ledger(budgets.device_bytes, settings.host_bytes)
-        self.store = AdapterStore(groups.device, ledger, open_store(settings.spill), jobs)
+        self.store = AdapterStore(groups.device, ledger, open_store(settings.spill), transfers)
         self.pissa = PissaCache(self.stage, source, weights)
-        self._creator = Creator(self.stage, self.base, self.store, self.pissa, jobs)
-        self._saver = Saver(groups, self.base, jobs)
+        self._creator = Creator(self.stage, self.base, self.store, self.pissa, transfers)
+        self._saver = Saver(groups, self.base, transfers)
         self._sampler = Sampler(self.stage, self.store, StopRules(source), settings.for_sampler(budgets))
         if groups.device.type == "cpu":
             keep_freed_memory()
 
     def handle(self, call: RankCall[Result]) -> Reply[Result]:
-        """Jobs end only after a call, so the next one finds the adapters where this reply says that they are."""
+        """Transfers end only after a call, so the next one finds the adapters where this reply says that they are."""
         try:
             result = self._obey(call)
         except PissaError as refusal:
             result = refusal
-        self._jobs.settle()
+        self._transfers.settle()
         ended = self._creator.ended, self.store.fetched, self._saver.ended, self.store.ledger.moved
         news = News(*map(_taken, ended), can_swap=self.store.can_swap)
         return Reply(result, news)
@@ -140,8 +140,8 @@ class Trainer:
                 return ended if self._groups.place.rank == 0 else {}
             case calls.Poll():
                 could_swap = self.store.can_swap
-                ended_jobs = self._creator.ended, self.store.fetched, self._saver.ended
-                return self._jobs.settle(call.seconds, lambda: any(ended_jobs) or self.store.can_swap != could_swap)
+                ended_transfers = self._creator.ended, self.store.fetched, self._saver.ended
+                return self._transfers.settle(call.seconds, lambda: any(ended_transfers) or self.store.can_swap != could_swap)
             case calls.BeginCreate():
                 return self._creator.begin(call.name, call.spec, call.origin, call.frozen)
             case calls.BeginFetch():

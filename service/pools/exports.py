@@ -45,16 +45,16 @@ class Exports:
         """`then` is called on another thread."""
         task = _remote_export.remote(self._plan, weights, output, request)
         self._deadlines[task] = time.monotonic() + SLOW_DEADLINES * self._plan.settings.deadline_seconds
-        task.future().add_done_callback(lambda job: then(self._outcome(task, job)))
+        task.future().add_done_callback(lambda done: then(self._outcome(task, done)))
 
     def cancel(self, due_before: float) -> None:
         for task, deadline in list(self._deadlines.items()):
             if deadline < due_before:
                 ray.cancel(task, force=True)
 
-    def _outcome(self, task: Any, job: Future[Files | PissaError]) -> Files | PissaError:
+    def _outcome(self, task: Any, done: Future[Files | PissaError]) -> Files | PissaError:
         late = self._deadlines.pop(task) < time.monotonic()
-        if error := job.exception():
+        if error := done.exception():
             cause = getattr(error, "cause", None) or "its process crashed, was killed or ran out of memory"
             return RankError(f"The export failed: {'it missed its deadline' if late else cause}.")
-        return job.result()
+        return done.result()

@@ -4,7 +4,7 @@ import threading
 from collections import deque
 from typing import NamedTuple
 
-from pissa_serve.service.pools.planning.calls import JobEnd
+from pissa_serve.service.pools.planning.calls import TransferEnd
 from pissa_serve.service.records.notices import Accepted
 
 
@@ -22,10 +22,10 @@ Hint = Accepted | Cancelled | Released
 
 class Inbox:
     def __init__(self) -> None:
-        self._letters: deque[Hint | JobEnd] = deque()
+        self._letters: deque[Hint | TransferEnd] = deque()
         self._woken = threading.Event()
 
-    def put(self, *letters: Hint | JobEnd) -> None:
+    def put(self, *letters: Hint | TransferEnd) -> None:
         """Ends a wait, even with none."""
         self._letters.extend(letters)
         self._woken.set()
@@ -34,6 +34,6 @@ class Inbox:
         """Whether it was woken."""
         return self._woken.wait(seconds)
 
-    def take(self) -> list[Hint | JobEnd]:
+    def take(self) -> list[Hint | TransferEnd]:
         self._woken.clear()
         return [self._letters.popleft() for _ in range(len(self._letters))]

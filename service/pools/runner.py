@@ -22,7 +22,7 @@ from pissa_serve.service.pools.writes import Writes
 from pissa_serve.service.records.journal import Journal
 from pissa_serve.service.records.payloads import unpack_payload
 
-JOB_THREADS = 32
+TRANSFER_THREADS = 32
 """They mostly wait for the store."""
 
 
@@ -39,7 +39,7 @@ class Runner:
         self._ranks, self._journal, self._inbox = ranks, journal, inbox
         self.writes, self._exports = Writes(settings, ranks, journal), Exports(plan)
         self._starts = Starts(plan.architecture, ranks.base, journal)
-        self._jobs = ThreadPoolExecutor(JOB_THREADS)
+        self._transfers = ThreadPoolExecutor(TRANSFER_THREADS)
 
     def run(self, call: calls.Call) -> Any:
         """The call's outcome."""
@@ -62,11 +62,11 @@ class Runner:
             case calls.CloseGap():
                 return self._journal.close_gap(call.queue.position, call.queue.requests[0])
             case calls.Locate(requests=[request]):
-                self._jobs.submit(self._locate, request)
+                self._transfers.submit(self._locate, request)
             case calls.Export(requests=[request], write=write):
                 self._export(write, request)
             case calls.Clear():
-                self._jobs.submit(self._clear, call.write)
+                self._transfers.submit(self._clear, call.write)
             case calls.EndAdapter():
                 self._journal.end_adapter(call.queue.id, call.queue.tenant, call.queue.failure)
             case _:
@@ -77,9 +77,9 @@ class Runner:
         return None
 
     def close(self) -> None:
-        """Waits, since the next ranks may write where a job is clearing."""
+        """Waits, since the next ranks may write where a transfer is clearing."""
         self._exports.cancel(math.inf)
-        self._jobs.shutdown(cancel_futures=True)
+        self._transfers.shutdown(cancel_futures=True)
 
     def _run_refusable(self, call: calls.Call) -> Any:
         match call:

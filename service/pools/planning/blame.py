@@ -24,7 +24,7 @@ def is_given_up(request: Request) -> bool:
     return request.crashes >= FATAL_CRASHES and not request.replay
 
 
-def in_jobs(pool: Pool) -> list[Request]:
+def in_transfers(pool: Pool) -> list[Request]:
     """The requests that the ranks are reading or writing for, beside their calls."""
     reading = [copy.request for copy in pool.creating]
     writing = [write.request for write in pool.writes if write.stage == "writing"]
@@ -33,5 +33,5 @@ def in_jobs(pool: Pool) -> list[Request]:
 
 def to_blame(pool: Pool, call: Call | None) -> list[Request]:
     """Those that were running, if the ranks are lost during this call or between two."""
-    running = [*(call.requests if call else ()), *in_jobs(pool)]
+    running = [*(call.requests if call else ()), *in_transfers(pool)]
     return [request for request in dict.fromkeys(running) if not request.replay]

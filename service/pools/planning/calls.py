@@ -20,11 +20,11 @@ class Call:
 
 @dataclass(frozen=True)
 class Wait(Call):
-    """For a request or for a job's end."""
+    """For a request or for a transfer's end."""
 
     seconds: float
     poll: bool
-    """Whether the ranks have jobs, and must be asked for news."""
+    """Whether the ranks have transfers, and must be asked for news."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class CloseGap(Call):
 
 @dataclass(frozen=True)
 class Locate(Call):
-    """Begin to find out what the copy that its request needs is made from. The job ends in `Located`."""
+    """Begin to find out what the copy that its request needs is made from. The transfer ends in `Located`."""
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ class Begun(NamedTuple):
 
 @dataclass(frozen=True)
 class Export(Call):
-    """Begin to turn written weights into an export. The job ends in `Exported`."""
+    """Begin to turn written weights into an export. The transfer ends in `Exported`."""
 
     write: Write
 
@@ -131,7 +131,7 @@ class Publish(Call):
 
 @dataclass(frozen=True)
 class Clear(Call):
-    """Begin to remove a write's leftover. The job ends in `Cleared`."""
+    """Begin to remove a write's leftover. The transfer ends in `Cleared`."""
 
     write: Write
 
@@ -186,5 +186,5 @@ class Cleared(NamedTuple):
     write: Write
 
 
-JobEnd = Located | Exported | Cleared
-"""Of a job that the coordinator runs beside its calls. Those of the ranks end in `News`."""
+TransferEnd = Located | Exported | Cleared
+"""Of a transfer that the coordinator runs beside its calls. Those of the ranks end in `News`."""

@@ -75,7 +75,7 @@ def apply(pool: Pool, call: Call, outcome: Any, seconds: float, now: float) -> N
 
 
 def apply_news(pool: Pool, news: News, now: float) -> None:
-    """Of the ranks' jobs."""
+    """Of the ranks' transfers."""
     pool.can_swap = news.can_swap
     for name, tier in news.moved.items():
         if copy := pool.copies.get(name):
@@ -88,8 +88,8 @@ def apply_news(pool: Pool, news: News, now: float) -> None:
         write_outcomes.apply_written(pool, location, index, now)
 
 
-def apply_job_end(pool: Pool, end: calls.JobEnd, now: float) -> None:
-    """Of the coordinator's own jobs."""
+def apply_transfer_end(pool: Pool, end: calls.TransferEnd, now: float) -> None:
+    """Of the coordinator's own transfers."""
     match end:
         case calls.Located(request, PissaError() as error):
             request.locating = False
@@ -160,7 +160,7 @@ def _apply_fetched(pool: Pool, name: str, error: PissaError | None) -> None:
 
 
 def _fail_if_waiting(pool: Pool, request: Request, error: PissaError, now: float) -> None:
-    """A request for which a job was begun may have been cancelled since."""
+    """A request for which a transfer was begun may have been cancelled since."""
     if request.id in pool.requests and not request.cancelled:
         fail(pool, request, error, now)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pissa_serve.actors.training.calls import Sample
 from pissa_serve.service.pools.planning import calls
 from pissa_serve.service.pools.planning.adapters import adapter_call, ready_request
-from pissa_serve.service.pools.planning.blame import any_suspect, in_jobs
+from pissa_serve.service.pools.planning.blame import any_suspect, in_transfers
 from pissa_serve.service.pools.planning.calls import Call
 from pissa_serve.service.pools.planning.passes import is_step, step_call
 from pissa_serve.service.pools.planning.sampling import preparing_call, refetch_call, sampling_batch
@@ -23,8 +23,8 @@ def next_call(pool: Pool, now: float) -> Call:
     """First what has been left over, then quick calls within their limit, and then a pass or a turn of sampling."""
     if call := _follow_up(pool, now):
         return call
-    jobs = in_jobs(pool)
-    if any_suspect(jobs):
+    transfers = in_transfers(pool)
+    if any_suspect(transfers):
         return _wait(pool, now)  # nothing else may share its next crash
 
     queues = [queue for queue in pool.queues.values() if queue.requests or queue.snapshot_wanted]
@@ -33,7 +33,7 @@ def next_call(pool: Pool, now: float) -> Call:
     quick = list(_quick_calls(pool, queues, now))
     suspected = [any_suspect(sampling), *(any_suspect(queue.unanswered) for queue in ready)]
     if any(suspected) or any(any_suspect(call.requests) for _, call in quick):
-        quick, ready, sampling = _around_suspects(pool, bool(jobs), quick, ready, sampling)
+        quick, ready, sampling = _around_suspects(pool, bool(transfers), quick, ready, sampling)
 
     if steps := [queue for queue in ready if is_step(queue)]:
         quick.append((STEPS, step_call(steps)))
@@ -91,17 +91,17 @@ def _quick_calls(pool: Pool, queues: Sequence[AdapterQueue], now: float) -> Iter
 
 
 def _around_suspects(
-    pool: Pool, jobs: bool, quick: list[tuple[str, Call]], ready: list[AdapterQueue], sampling: list[Request]
+    pool: Pool, transfers: bool, quick: list[tuple[str, Call]], ready: list[AdapterQueue], sampling: list[Request]
 ) -> tuple[list[tuple[str, Call]], list[AdapterQueue], list[Request]]:
-    """A suspect waits until the ranks have no job, and new jobs wait until it has had its turn."""
+    """A suspect waits until the ranks have no transfer, and new transfers wait until it has had its turn."""
 
     def may_go(call: Call) -> bool:
         if not isinstance(call, calls.Create | calls.BeginWrite):
             return True
-        return not jobs if any_suspect(call.requests) else pool.suspect_was_last
+        return not transfers if any_suspect(call.requests) else pool.suspect_was_last
 
     quick = [(tenant, call) for tenant, call in quick if may_go(call)]
-    if not jobs:
+    if not transfers:
         return quick, ready, sampling
     return quick, [q for q in ready if not any_suspect(q.unanswered)], [] if any_suspect(sampling) else sampling
 

@@ -93,7 +93,7 @@ def creations(pool):
         pool.create("wrong", spec(rank=2), origin)
     assert not pool.heard["created"] and not {"wrong", "unwanted"} & pool.status().tiers.keys()
 
-    with mock.patch.object(dist, "all_reduce", side_effect=AssertionError("a collective with no job pending")):
+    with mock.patch.object(dist, "all_reduce", side_effect=AssertionError("a collective with no transfer pending")):
         pool.ask(Status())
         pool.ask(Poll(60))
 

@@ -84,7 +84,7 @@ class Pool:
         return succeeded(reply.result)
 
     def hear(self, kind, key):
-        """Wait for a job's end."""
+        """Wait for a transfer's end."""
         while key not in self.heard[kind]:
             self.ask(Poll(60))
         return succeeded(self.heard[kind].pop(key))

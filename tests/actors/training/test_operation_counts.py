@@ -41,7 +41,7 @@ def counted(pool, adapters):
         with count_work() as counts[kind]:
             results = pool.run(works, True)
         assert all(map(succeeded, results))
-    with count_work() as counts["save"], mock.patch.object(pool.trainer._jobs, "begin"):
+    with count_work() as counts["save"], mock.patch.object(pool.trainer._transfers, "begin"):
         pool.ask(BeginSave(names[0], str(pool.scratch / "saved"), True))
     with count_work() as counts["step"]:
         pool.optimize(names[0])

@@ -56,9 +56,9 @@ class Ranks:
                 self._tiers[victim] = self._moved[victim] = lower
         return self.models[name]
 
-    def news(self, **jobs):
+    def news(self, **transfers):
         moved, self._moved = self._moved, {}
-        return News(moved=moved, **jobs)
+        return News(moved=moved, **transfers)
 
     def train(self, message):
         return [self._train(work, message.backward) for work in message.works]

@@ -9,7 +9,7 @@ from pissa_serve.clients.errors import JobCancelledError, StorageError
 from pissa_serve.clients.schemas.pools import PoolRequest
 from pissa_serve.service.pools.planning import arrivals, calls
 from pissa_serve.service.pools.planning.blame import to_blame
-from pissa_serve.service.pools.planning.outcomes import apply, apply_job_end, apply_news
+from pissa_serve.service.pools.planning.outcomes import apply, apply_transfer_end, apply_news
 from pissa_serve.service.pools.planning.planner import next_call
 from pissa_serve.service.pools.planning.scheduler import Scheduler
 from pissa_serve.service.pools.planning.state import STARTS, Capacity, Pool, Start, Write
@@ -61,8 +61,8 @@ class World:
         self.now += 0.02 if isinstance(call, calls.Train | calls.Generate) else 0.001
         apply(self.pool, call, outcome, self.now - start, self.now)
         apply_news(self.pool, self.ranks.news(), self.now)
-        while self._jobs and self._jobs[0][0] <= self.now:
-            heapq.heappop(self._jobs)[2]()
+        while self._transfers and self._transfers[0][0] <= self.now:
+            heapq.heappop(self._transfers)[2]()
         if isinstance(call, calls.Tick):
             self._search()
         return call
@@ -79,7 +79,7 @@ class World:
         settings, capacity, on_device, on_host = self._shape
         self.pool = Pool(settings, capacity, Scheduler(capacity.pass_tokens), capacity.micro_batch_tokens)
         self.ranks = Ranks(on_device, on_host, lambda number: self.log.rows[f"request-{number}"].poison)
-        self._jobs, self.crash_next = [], False
+        self._transfers, self.crash_next = [], False
         self._search()
 
     def _search(self):
@@ -87,13 +87,13 @@ class World:
             self.tell(row)
 
     def _later(self, name, action):
-        heapq.heappush(self._jobs, (self.now + self.delay(name), next(self._order), action))
+        heapq.heappush(self._transfers, (self.now + self.delay(name), next(self._order), action))
 
     def _run(self, call):
         log, ranks = self.log, self.ranks
         match call:
             case calls.Wait():
-                self.now = min([self.now + max(0, call.seconds), *(job[0] for job in self._jobs[:1])])
+                self.now = min([self.now + max(0, call.seconds), *(transfer[0] for transfer in self._transfers[:1])])
             case calls.Tick():
                 return set(self.paused)
             case calls.Read():
@@ -112,7 +112,7 @@ class World:
             case calls.Locate(requests=[request]):
                 name = request.adapter or request.payload.frozen.id
                 end = calls.Located(request, self._locate(request))
-                self._later(name if end.start.origin else "", lambda: apply_job_end(self.pool, end, self.now))
+                self._later(name if end.start.origin else "", lambda: apply_transfer_end(self.pool, end, self.now))
             case calls.Create():
                 self._later(call.name if call.start.origin else "", lambda: self._created(call))
             case calls.Fetch():
@@ -124,7 +124,7 @@ class World:
             case calls.BeginWrite():
                 return self._begin_write(call)
             case calls.Export():
-                self._later("", lambda: apply_job_end(self.pool, calls.Exported(call.write, {}), self.now))
+                self._later("", lambda: apply_transfer_end(self.pool, calls.Exported(call.write, {}), self.now))
             case calls.Confirm(requests=[request]):
                 return self._publish(request, None, call.start)
             case calls.Publish():
@@ -188,4 +188,4 @@ class World:
 
     def _cleared(self, write):
         self.store.pop(write.leftover, None)
-        apply_job_end(self.pool, calls.Cleared(write), self.now)
+        apply_transfer_end(self.pool, calls.Cleared(write), self.now)

@@ -17,76 +17,76 @@ from pissa_serve.clients.errors import PissaError
 Result = TypeVar("Result")
 
 AGREEMENT_SECONDS = 0.02
-"""While several ranks wait for jobs, they compare notes so often."""
+"""While several ranks wait for transfers, they compare notes so often."""
 
 
 @dataclass(eq=False)
-class Job:
+class Transfer:
     future: Future[Any]
     end: Callable[[Any], None]
     may_end: Callable[[], bool]
 
 
-class Jobs:
-    """Every rank begins the same jobs in the same order. Each has a thread, so that none waits behind a slow one."""
+class Transfers:
+    """Every rank begins the same transfers in the same order. Each has a thread, so that none waits behind a slow one."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._pending: list[Job] = []
+        self._pending: list[Transfer] = []
 
     def begin(
         self,
         action: Callable[[], Result],
         end: Callable[[Result | PissaError], None],
         may_end: Callable[[], bool] = lambda: True,
-    ) -> Job:
+    ) -> Transfer:
         """`action` must use no collective. `end` may: it runs on the main thread, once all ranks' actions are done.
 
         It gets this rank's result, or the error of any rank. `may_end` holds it back, and must be the same on all.
         """
-        job = Job(Future(), end, may_end)
-        self._pending.append(job)
-        threading.Thread(target=self._run, args=(action, job.future), daemon=True).start()
-        return job
+        transfer = Transfer(Future(), end, may_end)
+        self._pending.append(transfer)
+        threading.Thread(target=self._run, args=(action, transfer.future), daemon=True).start()
+        return transfer
 
-    def drop(self, job: Job) -> None:
+    def drop(self, transfer: Transfer) -> None:
         """Its action runs on, and nobody hears of it."""
-        self._pending.remove(job)
+        self._pending.remove(transfer)
 
-    def finish(self, job: Job) -> None:
-        """Collective: wait for this job, and end it."""
-        self._pending.remove(job)
+    def finish(self, transfer: Transfer) -> None:
+        """Collective: wait for this transfer, and end it."""
+        self._pending.remove(transfer)
         try:
-            outcome = together(job.future.result)
+            outcome = together(transfer.future.result)
         except PissaError as error:
             outcome = error
-        job.end(outcome)
+        transfer.end(outcome)
 
     def settle(self, seconds: float = 0.0, until: Callable[[], bool] = lambda: True) -> None:
-        """End the jobs that are done on all ranks, and go on waiting for more up to so long, or `until` it holds.
+        """End the transfers that are done on all ranks, and go on waiting for more up to so long, or `until` it holds.
 
-        Collective only while a job is pending. `until` must be the same on all ranks.
+        Collective only while a transfer is pending. `until` must be the same on all ranks.
         """
         deadline = time.monotonic() + seconds
-        while jobs := list(self._pending):
-            *done, time_left = _on_all_ranks([*(job.future.done() for job in jobs), time.monotonic() < deadline])
+        while transfers := list(self._pending):
+            *done, time_left = _on_all_ranks([*(transfer.future.done() for transfer in transfers), time.monotonic() < deadline])
             ended = False
-            for job, is_done in zip(jobs, done, strict=True):
-                if is_done and job in self._pending and job.may_end():
-                    self.finish(job)
+            for transfer, is_done in zip(transfers, done, strict=True):
+                if is_done and transfer in self._pending and transfer.may_end():
+                    self.finish(transfer)
                     ended = True
             if ended and seconds and not until():
-                continue  # an end may have begun another job, or let one go that was held back
+                continue  # an end may have begun another transfer, or let one go that was held back
             if until() or not time_left:
                 return
-            self._sleep([job for job, is_done in zip(jobs, done, strict=True) if not is_done], deadline)
+            self._sleep([transfer for transfer, is_done in zip(transfers, done, strict=True) if not is_done], deadline)
 
-    def _sleep(self, jobs: list[Job], deadline: float) -> None:
+    def _sleep(self, transfers: list[Transfer], deadline: float) -> None:
         seconds = max(0.0, deadline - time.monotonic())
-        running = [job.future for job in jobs if not job.future.done()]
+        running = [transfer.future for transfer in transfers if not transfer.future.done()]
         if dist.get_world_size() > 1:
             seconds = min(seconds, AGREEMENT_SECONDS)
-        elif len(running) < len(jobs):
+        elif len(running) < len(transfers):
             return
         if running:
             wait(running, seconds, FIRST_COMPLETED)
