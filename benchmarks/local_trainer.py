@@ -14,8 +14,8 @@ from pissa_serve.actors.formats.source import resolve_source
 from pissa_serve.actors.kernels.cpu_products import EMULATED
 from pissa_serve.actors.models.families import read_architecture
 from pissa_serve.actors.sampling.orders import SampleWork
-from pissa_serve.actors.training.calls import BeginSave, Poll, RankCall, RunPass, Sample
-from pissa_serve.actors.training.orders import TrainerSettings, Work
+from pissa_serve.actors.training.calls import BeginSave, Poll, RankCall, RunPass, RunSampling
+from pissa_serve.actors.training.orders import PassWork, TrainerSettings
 from pissa_serve.actors.training.trainer import Trainer
 from pissa_serve.clients.errors import PissaError
 from pissa_serve.clients.schemas.columns import Columns
@@ -61,7 +61,7 @@ def step_together(trainer: Trainer, names: list[str], data: list[Datum]) -> list
 
 def step_each(trainer: Trainer, batches: Mapping[str, Sequence[Datum]], adam: AdamSettings = ADAM) -> list[float]:
     """The same, where each adapter has its own batch."""
-    works = [Work(name, Columns.of(data), Loss(), step=adam) for name, data in batches.items()]
+    works = [PassWork(name, Columns.of(data), Loss(), step=adam) for name, data in batches.items()]
     passed = [succeeded(result) for result in ask(trainer, RunPass(works, True, trainer.budgets.micro_batch_tokens))]
     assert all(each.step and each.step.grad_norm > 0 for each in passed)
     return [each.loss for each in passed]
@@ -69,7 +69,7 @@ def step_each(trainer: Trainer, batches: Mapping[str, Sequence[Datum]], adam: Ad
 
 def sample_all(trainer: Trainer, works: Sequence[SampleWork], tokens: int) -> dict[str, SampleResult | PissaError]:
     """For requests that end within so many tokens. Ranks other than the first get nothing."""
-    return ask(trainer, Sample(works, tokens))
+    return ask(trainer, RunSampling(works, tokens))
 
 
 def save(trainer: Trainer, name: str, folder: Path) -> None:

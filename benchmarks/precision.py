@@ -22,7 +22,7 @@ from pissa_serve.actors.adapters.spec import AdapterSpec
 from pissa_serve.actors.launch.init_job import run_job
 from pissa_serve.actors.pissa.plan import plan_job
 from pissa_serve.actors.pissa.verify import TEXTS
-from pissa_serve.actors.training.orders import Work
+from pissa_serve.actors.training.orders import PassWork
 from pissa_serve.clients.schemas.columns import Columns
 from pissa_serve.clients.schemas.init import InitRequest
 from pissa_serve.clients.schemas.lora import LoraSettings
@@ -75,7 +75,7 @@ def _in_a_pool(model: str, rank: int, texts: list[Tensor]) -> float:
     data = [Datum(tokens=ids[:-1], targets=ids[1:]) for ids in texts]
     with local_trainer(model, "bfloat16") as trainer:
         trainer.create("adapter", AdapterSpec(LoraSettings(rank=rank), "pissa"))
-        results = [trainer.run([Work(name, Columns.of(data), Loss())], False)[0] for name in (None, "adapter")]
+        results = [trainer.run([PassWork(name, Columns.of(data), Loss())], False)[0] for name in (None, "adapter")]
     base, adapted = (torch.frombuffer(bytearray(result.logprobs), dtype=torch.float32) for result in results)
     return (base - adapted).abs().mean().item()
 

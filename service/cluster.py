@@ -15,7 +15,7 @@ from pissa_serve.service.records.database import Database
 from pissa_serve.service.records.pools import PoolRecords
 
 
-class Claim:
+class DatabaseHolder:
     """Holds the database for as long as this cluster lives. Two clusters on one would both run every pool."""
 
     def __init__(self) -> None:
@@ -29,7 +29,7 @@ class Claim:
             self._url = url
 
 
-_RemoteClaim: Any = ray.remote(Claim)
+_RemoteHolder: Any = ray.remote(DatabaseHolder)
 
 
 def cluster_settings(args: dict[str, Any]) -> Settings:
@@ -53,7 +53,7 @@ def application(args: dict[str, Any]) -> Any:
     open_store(settings.store_location).check_writable()
     plans = [plan_pool(request) for request in settings.pools]
     options = {"name": "claim", "namespace": NAMESPACE, "lifetime": "detached", "get_if_exists": True}
-    ray.get(_RemoteClaim.options(**options, num_cpus=0, resources=HEAD_NODE).remote().take.remote(settings))
+    ray.get(_RemoteHolder.options(**options, num_cpus=0, resources=HEAD_NODE).remote().take.remote(settings))
     database = Database(settings)
     database.migrate()
     PoolRecords(database).configure(plans)

@@ -4,10 +4,10 @@ import functools
 
 from pissa_serve.actors.adapters import origins
 from pissa_serve.actors.adapters.flat_layout import FlatLayout
-from pissa_serve.actors.adapters.transfers import Transfer, Transfers
 from pissa_serve.actors.adapters.peft_import import read_peft_adapter
 from pissa_serve.actors.adapters.spec import AdapterSpec, FromCheckpoint, FromPeft, Origin
 from pissa_serve.actors.adapters.store import AdapterStore
+from pissa_serve.actors.adapters.transfers import Transfer, Transfers
 from pissa_serve.actors.distributed.agreement import together
 from pissa_serve.actors.formats.checkpoint import CheckpointReader
 from pissa_serve.actors.formats.checkpoint_index import read_index
@@ -24,7 +24,9 @@ from pissa_serve.clients.schemas.manifest import SourceRecord
 class Creator:
     """With an origin, `spec` must have its settings and kind. A frozen adapter can only be run forward."""
 
-    def __init__(self, stage: Stage, base: SourceRecord, store: AdapterStore, pissa: PissaCache, transfers: Transfers) -> None:
+    def __init__(
+        self, stage: Stage, base: SourceRecord, store: AdapterStore, pissa: PissaCache, transfers: Transfers
+    ) -> None:
         self._stage, self._base, self._store, self._pissa, self._transfers = stage, base, store, pissa, transfers
         self._layout = functools.lru_cache(64)(self._new_layout)
         self._reading: dict[str, Transfer] = {}

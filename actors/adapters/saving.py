@@ -9,11 +9,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pissa_serve.actors.adapters.flat_layout import FlatLayout, Slot, is_replicated
-from pissa_serve.actors.adapters.transfers import Transfers
 from pissa_serve.actors.adapters.state import AdapterState
+from pissa_serve.actors.adapters.transfers import Transfers
 from pissa_serve.actors.distributed.agreement import from_all_ranks, together
 from pissa_serve.actors.formats.checkpoint import Factors, write_shard
-from pissa_serve.actors.formats.checkpoint_index import CheckpointIndex, Kind, Shard, write_index
+from pissa_serve.actors.formats.checkpoint_index import CheckpointIndex, Kind, ShardFile, write_index
 from pissa_serve.actors.formats.projection import Projection
 from pissa_serve.actors.kernels.factors import A, B
 from pissa_serve.actors.models.megatron.process_groups import Groups
@@ -48,7 +48,7 @@ class Saver:
             self._writing.remove(location)
             self.ended[location] = outcome
 
-        def publish(own: dict[str, Shard] | PissaError) -> None:
+        def publish(own: dict[str, ShardFile] | PissaError) -> None:
             if isinstance(own, PissaError):
                 end(own)
                 return
@@ -70,13 +70,13 @@ class Saver:
 
 def _shard_writer(
     adapter: AdapterState, kinds: Sequence[Kind], groups: Groups, store: ObjectStore
-) -> Callable[[], dict[str, Shard]]:
+) -> Callable[[], dict[str, ShardFile]]:
     """Collective: copy the state. The function that it gives writes this rank's part of the copy."""
     spec = adapter.spec
     copies = {kind: _HostCopy(adapter.layout, adapter.tensors[kind], groups) for kind in kinds}
     layout, prefix = adapter.layout, f"rank-{groups.place.rank:04}"
 
-    def write() -> dict[str, Shard]:
+    def write() -> dict[str, ShardFile]:
         files: dict[str, list[Projection]] = defaultdict(list)
         places, written = {}, 0
         for slot in layout.slots.values():

@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pissa_serve.actors.adapters import tiers
+from pissa_serve.actors.adapters.tiers import StoredTensors
 from pissa_serve.actors.adapters.transfers import Transfer, Transfers
-from pissa_serve.actors.adapters.tiers import Stored
 from pissa_serve.actors.storage.store import ObjectStore
 from pissa_serve.clients.errors import PissaError, StorageError
 
@@ -26,7 +26,7 @@ RETRY_SECONDS = 1.0
 class Spill:
     key: str
     host_bytes: int
-    content: Mapping[str, Tensor] | Stored
+    content: Mapping[str, Tensor] | StoredTensors
     """The tensors stay in host memory until every rank has written its object."""
     wanted: bool = True
     fault: PissaError | None = None
@@ -35,7 +35,7 @@ class Spill:
     def read(self) -> Mapping[str, Tensor]:
         """In host memory, and not to be changed. Any thread may call this."""
         content = self.content
-        return tiers.read_back(content) if isinstance(content, Stored) else content
+        return tiers.read_back(content) if isinstance(content, StoredTensors) else content
 
 
 class Spills:
@@ -87,11 +87,11 @@ class Spills:
     def _write(self, spill: Spill, tensors: Mapping[str, Tensor]) -> None:
         pause = RETRY_SECONDS if spill.fault else 0
 
-        def write() -> Stored:
+        def write() -> StoredTensors:
             time.sleep(pause)
             return tiers.spill(tensors, self._storage, spill.key)
 
-        def end(outcome: Stored | PissaError) -> None:
+        def end(outcome: StoredTensors | PissaError) -> None:
             del self._writing[spill]
             if not spill.wanted:
                 self.discard(spill)

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from pissa_serve.actors.adapters import tiers
 from pissa_serve.actors.adapters.flat_layout import FlatLayout
-from pissa_serve.actors.adapters.transfers import Transfer, Transfers
 from pissa_serve.actors.adapters.ledger import CACHE, Ledger
 from pissa_serve.actors.adapters.spec import AdapterSpec
 from pissa_serve.actors.adapters.spills import Spill, Spills
 from pissa_serve.actors.adapters.state import AdapterState, buffer_bytes, operand_bytes
+from pissa_serve.actors.adapters.transfers import Transfer, Transfers
 from pissa_serve.actors.distributed.agreement import largest, together
 from pissa_serve.actors.storage.store import ObjectStore
 from pissa_serve.clients.errors import ConflictError, InvalidRequestError, PissaError

@@ -13,7 +13,7 @@ from pissa_serve.clients.schemas.manifest import FileRecord
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredTensors:
     """Tensors that lie end to end in one object. It means nothing without this record, and dies with the process."""
 
     store: ObjectStore
@@ -64,12 +64,12 @@ def host_bytes(buffers: Iterable[int]) -> int:
     return sum(1 << (size - 1).bit_length() if size and torch.cuda.is_available() else size for size in buffers)
 
 
-def spill(tensors: Mapping[str, Tensor], store: ObjectStore, key: str) -> Stored:
+def spill(tensors: Mapping[str, Tensor], store: ObjectStore, key: str) -> StoredTensors:
     record = store.write(key, (tensor_bytes(tensor) for tensor in tensors.values() if tensor.numel()))
-    return Stored(store, key, {name: tensor.shape for name, tensor in tensors.items()}, record)
+    return StoredTensors(store, key, {name: tensor.shape for name, tensor in tensors.items()}, record)
 
 
-def read_back(stored: Stored) -> dict[str, Tensor]:
+def read_back(stored: StoredTensors) -> dict[str, Tensor]:
     """Into host memory."""
     tensors = {name: _empty(shape, torch.device("cpu")) for name, shape in stored.shapes.items()}
     buffers, offset = [tensor_bytes(tensor) for tensor in tensors.values() if tensor.numel()], 0

@@ -28,7 +28,7 @@ class Transfer:
 
 
 class Transfers:
-    """Every rank begins the same transfers in the same order. Each has a thread, so that none waits behind a slow one."""
+    """Every rank begins the same transfers in the same order. Each has a thread, so none waits for another."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -69,7 +69,9 @@ class Transfers:
         """
         deadline = time.monotonic() + seconds
         while transfers := list(self._pending):
-            *done, time_left = _on_all_ranks([*(transfer.future.done() for transfer in transfers), time.monotonic() < deadline])
+            *done, time_left = _on_all_ranks(
+                [*(transfer.future.done() for transfer in transfers), time.monotonic() < deadline]
+            )
             ended = False
             for transfer, is_done in zip(transfers, done, strict=True):
                 if is_done and transfer in self._pending and transfer.may_end():

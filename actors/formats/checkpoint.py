@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from torch import Tensor
 
-from pissa_serve.actors.formats.checkpoint_index import CheckpointIndex, Kind, Shard, factor_specs, shard_specs
+from pissa_serve.actors.formats.checkpoint_index import CheckpointIndex, Kind, ShardFile, factor_specs, shard_specs
 from pissa_serve.actors.formats.projection import Projection
 from pissa_serve.actors.formats.tensor_files import encode_header, read_header
 from pissa_serve.actors.formats.tensor_reader import TensorReader, is_finite, tensor_bytes
@@ -23,7 +23,7 @@ def write_shard(
     settings: LoraSettings,
     kinds: Sequence[Kind],
     factors: Callable[[Projection, Kind], Factors],
-) -> Shard:
+) -> ShardFile:
     """Stream one shard. `factors` is called once per pair: kind by kind, and within a kind in the order given."""
 
     def content() -> Iterator[Bytes]:
@@ -37,7 +37,7 @@ def write_shard(
                     yield tensor_bytes(tensor.float())
 
     record = store.write(name, content())
-    return Shard(size=record.size, sha256=record.sha256, projections=tuple(p.name for p in projections))
+    return ShardFile(size=record.size, sha256=record.sha256, projections=tuple(p.name for p in projections))
 
 
 class ShardReader:

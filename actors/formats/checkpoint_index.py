@@ -21,7 +21,7 @@ Kind = Literal["weight", "exp_avg", "exp_avg_sq", "start", "grad"]
 ShardName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,200}$")]
 
 
-class Shard(FileRecord):
+class ShardFile(FileRecord):
     projections: tuple[str, ...] = Field(description="The projections whose tensors, of every kind, are in the file.")
 
 
@@ -35,7 +35,7 @@ class CheckpointIndex(Answer):
     step: int = Field(ge=0, le=2**24, description="Optimizer steps taken, as far as Adam's fp32 counter goes.")
     kinds: tuple[Kind, ...] = Field(description="The tensors stored for each factor.")
     start_is_weight: bool = Field(False, description="PiSSA's starting factors equal the weights and are not stored.")
-    shards: dict[ShardName, Shard]
+    shards: dict[ShardName, ShardFile]
 
     @model_validator(mode="after")
     def _check_contents(self) -> Self:

@@ -17,8 +17,8 @@ from pissa_serve.actors.formats.projection import Projection
 from pissa_serve.actors.formats.tensor_reader import TensorReader, cast_checked, is_finite, not_finite
 from pissa_serve.actors.models.layouts import share
 from pissa_serve.actors.pissa.plan import STEP_ZERO_KINDS
-from pissa_serve.actors.pissa.tasks import Batch, Task
-from pissa_serve.actors.pissa.workspace import Receipt
+from pissa_serve.actors.pissa.tasks import MatrixBatch, Task
+from pissa_serve.actors.pissa.workspace import FileReceipt
 from pissa_serve.actors.storage.store import ObjectStore
 from pissa_serve.actors.svd import Triplets, pissa_factors, top_triplets
 from pissa_serve.clients.schemas.init import InitRequest
@@ -36,7 +36,7 @@ class Decomposer:
     group: dist.ProcessGroup | None
     device: torch.device
 
-    def run(self, task: Task, store: ObjectStore) -> Receipt | None:
+    def run(self, task: Task, store: ObjectStore) -> FileReceipt | None:
         """Collective. The team's first rank writes the shard and gets its receipt."""
         if self._member:
             for batch in self._batches(task):
@@ -54,7 +54,7 @@ class Decomposer:
             return torch.zeros(a.shape), torch.zeros(b.shape)
 
         shard = write_shard(store, task.shard, task.projections, self.settings, STEP_ZERO_KINDS, factors)
-        return Receipt(file=FileRecord(size=shard.size, sha256=shard.sha256), matrices=tuple(records))
+        return FileReceipt(file=FileRecord(size=shard.size, sha256=shard.sha256), matrices=tuple(records))
 
     def stream(self, task: Task) -> Iterator[tuple[Factors, MatrixRecord]]:
         """Collective. Every member gets the whole factors of `task.projections`, solved a batch at a time."""
@@ -76,10 +76,10 @@ class Decomposer:
     def _members(self) -> int:
         return 1 if self.group is None else self.group.size()
 
-    def _batches(self, task: Task) -> tuple[Batch, ...]:
+    def _batches(self, task: Task) -> tuple[MatrixBatch, ...]:
         return task.batches if self.device.type == "cpu" else task.gpu_batches
 
-    def _solve(self, batch: Batch) -> tuple[Triplets, Tensor, Tensor]:
+    def _solve(self, batch: MatrixBatch) -> tuple[Triplets, Tensor, Tensor]:
         """Whole factors of the matrices with their long side first: left [batch, m, r] and right [batch, r, n]."""
         first = batch.projections[0]
         long_side = max(first.out_features, first.in_features)
@@ -95,7 +95,7 @@ class Decomposer:
             _malloc_trim(0)
         return triplets, self._join_rows(left, long_side), right
 
-    def _read(self, batch: Batch, span: range) -> Tensor:
+    def _read(self, batch: MatrixBatch, span: range) -> Tensor:
         """This rank's part of each matrix's long side, as [batch, m_local, n]."""
         first = batch.projections[0]
         features = (range(first.out_features), span) if _is_wide(first) else (span, range(first.in_features))

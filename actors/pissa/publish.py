@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from datetime import UTC, datetime
 
-from pissa_serve.actors.formats.checkpoint_index import CHECKPOINT_NAME, CheckpointIndex, Shard
+from pissa_serve.actors.formats.checkpoint_index import CHECKPOINT_NAME, CheckpointIndex, ShardFile
 from pissa_serve.actors.formats.documents import encode_object
 from pissa_serve.actors.formats.fingerprint import fingerprint
 from pissa_serve.actors.formats.peft_layout import ADAPTER_CONFIG
 from pissa_serve.actors.pissa.plan import ADAPTER, CHECKPOINT, README, RESIDUAL, STEP_ZERO_KINDS, InitPlan
 from pissa_serve.actors.pissa.readmes import adapter_readme, residual_readme
-from pissa_serve.actors.pissa.workspace import Receipt, Workspace
+from pissa_serve.actors.pissa.workspace import FileReceipt, Workspace
 from pissa_serve.clients.schemas.lora import LoraSettings
 from pissa_serve.clients.schemas.manifest import Manifest, SourceRecord, Verification
 
@@ -44,7 +44,7 @@ def complete_folders(plan: InitPlan, workspace: Workspace, verification: Verific
     )
 
 
-def _step_zero(plan: InitPlan, base: SourceRecord, receipts: Mapping[str, Receipt]) -> CheckpointIndex:
+def _step_zero(plan: InitPlan, base: SourceRecord, receipts: Mapping[str, FileReceipt]) -> CheckpointIndex:
     return CheckpointIndex(
         base=base,
         settings=LoraSettings(**plan.settings.model_dump(include=set(LoraSettings.model_fields))),
@@ -53,7 +53,9 @@ def _step_zero(plan: InitPlan, base: SourceRecord, receipts: Mapping[str, Receip
         kinds=STEP_ZERO_KINDS,
         start_is_weight=True,
         shards={
-            task.shard: Shard(**receipts[key].file.model_dump(), projections=tuple(p.name for p in task.projections))
+            task.shard: ShardFile(
+                **receipts[key].file.model_dump(), projections=tuple(p.name for p in task.projections)
+            )
             for key, task in plan.shard_keys().items()
         },
     )

@@ -24,7 +24,7 @@ from pissa_serve.clients.schemas.manifest import MANIFEST_NAME, Manifest, Verifi
 Cancelled = Callable[[], bool]
 
 
-class Ranks(Protocol):
+class InitRanks(Protocol):
     """Ranks that each hold an InitWorker."""
 
     def call(
@@ -32,7 +32,7 @@ class Ranks(Protocol):
     ) -> list[Any]: ...
 
 
-StartRanks = Callable[[Cancelled], AbstractContextManager[Ranks]]
+StartRanks = Callable[[Cancelled], AbstractContextManager[InitRanks]]
 
 
 def produce(
@@ -103,7 +103,7 @@ class _Run:
             raise ConflictError(f"Another job published to {store.location} first.")
         return manifest
 
-    def _on_ranks(self, ranks: Ranks) -> Verification | None:
+    def _on_ranks(self, ranks: InitRanks) -> Verification | None:
         plan = self._plan
         finished = self._reusable(ranks)
         if plan.source.revision:
@@ -125,7 +125,7 @@ class _Run:
         verification: Verification = self._call(ranks, "verify")[0]
         return verification
 
-    def _reusable(self, ranks: Ranks) -> set[str]:
+    def _reusable(self, ranks: InitRanks) -> set[str]:
         """An earlier run's files that are still whole."""
         receipted = self._workspace.receipted()
         finished = receipted.difference(*self._call(ranks, "find_damaged", receipted))
@@ -134,7 +134,7 @@ class _Run:
         self._workspace.drop(receipted - finished)
         return finished
 
-    def _call(self, ranks: Ranks, method: str, *args: Any) -> list[Any]:
+    def _call(self, ranks: InitRanks, method: str, *args: Any) -> list[Any]:
         def advance(_: int, amount: int) -> None:
             self._report(self._progress.done + amount)
 

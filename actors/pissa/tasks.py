@@ -26,7 +26,7 @@ Team = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Batch:
+class MatrixBatch:
     """Matrices of one shape, rank, dtype and orientation."""
 
     projections: tuple[Projection, ...]
@@ -40,8 +40,8 @@ class Task:
 
     shard: str
     team: Team
-    batches: tuple[Batch, ...]
-    gpu_batches: tuple[Batch, ...]
+    batches: tuple[MatrixBatch, ...]
+    gpu_batches: tuple[MatrixBatch, ...]
     """The same matrices in the same order, in batches that fill a GPU."""
 
     @property
@@ -116,7 +116,7 @@ def _cost(projection: Projection) -> int:
 
 def _batches(
     projections: Sequence[Projection], settings: LoraSettings, source: ModelSource, team_size: int, on_gpus: bool
-) -> Iterator[Batch]:
+) -> Iterator[MatrixBatch]:
     alike = defaultdict(list)
     for p in projections:
         dtype = source.tensors[p.stored.tensor].dtype
@@ -127,4 +127,4 @@ def _batches(
         size = batch_size(rows, columns, on_gpus) if on_gpus else max(1, BATCH_BYTES // each)
         for start in range(0, len(group), size):
             members = tuple(group[start : start + size])
-            yield Batch(members, each * len(members))
+            yield MatrixBatch(members, each * len(members))

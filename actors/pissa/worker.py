@@ -15,7 +15,7 @@ from pissa_serve.actors.formats.tensor_reader import TensorReader
 from pissa_serve.actors.pissa.decompose import Decomposer
 from pissa_serve.actors.pissa.plan import ADAPTER, ADAPTER_KEY, CHECKPOINT, RESIDUAL, InitPlan
 from pissa_serve.actors.pissa.verify import Probe, verify
-from pissa_serve.actors.pissa.workspace import Receipt, Workspace
+from pissa_serve.actors.pissa.workspace import FileReceipt, Workspace
 from pissa_serve.actors.svd.precision import exact_products
 from pissa_serve.clients.errors import StorageError
 from pissa_serve.clients.schemas.base import DType
@@ -84,7 +84,7 @@ class InitWorker:
                 record, digests = write_model_file(
                     store, plan.residual, file, self._weights, factors, scale, report_progress
                 )
-            self._workspace.add_receipt(key, Receipt(file=record, digests=digests))
+            self._workspace.add_receipt(key, FileReceipt(file=record, digests=digests))
 
     def verify(self) -> Verification | None:
         """transformers runs on the first rank alone, and the others return None."""

@@ -27,7 +27,7 @@ class UnfinishedJob(Answer):
     keys: tuple[str, ...]
 
 
-class Receipt(Answer):
+class FileReceipt(Answer):
     """Written once a large file is whole. It keeps what the manifest needs to know of the file."""
 
     version: Literal[1] = 1
@@ -63,11 +63,11 @@ class Workspace:
             self.clear()
             self.store.put(JOB_KEY, job.model_dump_json().encode())
 
-    def add_receipt(self, key: str, receipt: Receipt) -> None:
+    def add_receipt(self, key: str, receipt: FileReceipt) -> None:
         self.store.put(_receipt_key(key), receipt.model_dump_json().encode())
 
-    def receipt(self, key: str) -> Receipt:
-        return read_document(self.store, _receipt_key(key), Receipt)
+    def receipt(self, key: str) -> FileReceipt:
+        return read_document(self.store, _receipt_key(key), FileReceipt)
 
     def receipted(self) -> set[str]:
         return {info.key.removesuffix(".json") for info in self.store.at(_RECEIPTS).list()}

@@ -23,7 +23,7 @@ MIN_ROWS = 1024
 """So many samples may run at once on a replica, or as many as a micro-batch has tokens if that is more."""
 
 
-class Sampler:
+class SamplingEngine:
     """Each data-parallel replica has a cache of its own, and a request runs on one of them."""
 
     def __init__(self, stage: Stage, store: AdapterStore, stops: StopRules, settings: SamplerSettings) -> None:

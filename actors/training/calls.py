@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 from pissa_serve.actors.adapters.spec import AdapterSpec, Origin
 from pissa_serve.actors.formats.checkpoint_index import CheckpointIndex
 from pissa_serve.actors.sampling.orders import SampleWork
-from pissa_serve.actors.training.orders import StoreStatus, Work
+from pissa_serve.actors.training.orders import PassWork, StoreStatus
 from pissa_serve.clients.errors import PissaError
 from pissa_serve.clients.schemas.manifest import SourceRecord
 from pissa_serve.clients.schemas.pools import Budgets, Tier
@@ -49,7 +49,7 @@ class Reply(Generic[Result]):
 
 @dataclass(frozen=True)
 class Passed:
-    """The result of one `Work`."""
+    """The result of one `PassWork`."""
 
     loss: float
     weight: float
@@ -121,7 +121,7 @@ class Delete(RankCall[None]):
 class RunPass(RankCall[list[Passed | PissaError]]):
     """One result for each work, whose failure touches no other. With `backward`, an adapter may appear once."""
 
-    works: Sequence[Work]
+    works: Sequence[PassWork]
     backward: bool
     micro_batch_tokens: int
     prefetch: Sequence[str] = ()
@@ -135,7 +135,7 @@ class TakeSteps(RankCall[list[StepResult | PissaError]]):
 
 
 @dataclass(frozen=True)
-class Sample(RankCall[dict[str, SampleResult | PissaError]]):
+class RunSampling(RankCall[dict[str, SampleResult | PissaError]]):
     """Forget the cancelled requests, start the new, give all up to `steps` more tokens, and return those that end."""
 
     new: Sequence[SampleWork]

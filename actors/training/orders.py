@@ -39,7 +39,7 @@ class TrainerSettings:
 
 
 @dataclass(frozen=True)
-class Work:
+class PassWork:
     """A `forward` or `forward_backward` request, or one consecutive piece of it.
 
     A request's gradient counts only once its last piece has succeeded. After a failed piece, send no more of them.

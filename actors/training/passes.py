@@ -20,14 +20,14 @@ from pissa_serve.actors.models.packing import plan_micro_batches
 from pissa_serve.actors.models.pipeline import run_forward, run_forward_backward
 from pissa_serve.actors.training.calls import Passed
 from pissa_serve.actors.training.losses import Objective, slopes_of
-from pissa_serve.actors.training.orders import Work
-from pissa_serve.actors.training.rows import Rows
+from pissa_serve.actors.training.orders import PassWork
+from pissa_serve.actors.training.rows import TokenRows
 from pissa_serve.clients.errors import InvalidRequestError, PissaError
 
 
 def run_pass(
     stage: Stage,
-    works: Sequence[Work],
+    works: Sequence[PassWork],
     adapters: Sequence[AdapterState | None],
     backward: bool,
     micro_batch_tokens: int,
@@ -40,7 +40,7 @@ def run_pass(
     learners = {index: adapter for index, adapter in enumerate(adapters) if adapter and backward}
     for index, adapter in learners.items():
         adapter.open_request(works[index].first)
-    rows = Rows([work.columns for work in works])
+    rows = TokenRows([work.columns for work in works])
     logprobs = _logprobs(stage, works, rows, adapters, backward, micro_batch_tokens, meanwhile)
     faults = _overflowed(learners, len(works))
     if dist.get_world_size() > 1:
@@ -59,7 +59,7 @@ def run_pass(
 
 
 def _conclude(
-    stage: Stage, work: Work, learner: AdapterState | None, objective: Objective, logprobs: Tensor, overflowed: bool
+    stage: Stage, work: PassWork, learner: AdapterState | None, objective: Objective, logprobs: Tensor, overflowed: bool
 ) -> Passed:
     """Keep the work's gradient and take its step, or refuse it."""
     loss, step = objective.per_token(logprobs).sum(dtype=torch.float64).item(), None
@@ -89,8 +89,8 @@ def _overflowed(learners: Mapping[int, AdapterState], works: int) -> Tensor:
 
 def _logprobs(
     stage: Stage,
-    works: Sequence[Work],
-    rows: Rows,
+    works: Sequence[PassWork],
+    rows: TokenRows,
     adapters: Sequence[AdapterState | None],
     backward: bool,
     micro_batch_tokens: int,
@@ -130,7 +130,7 @@ def _logprobs(
     return result
 
 
-def _objectives(works: Sequence[Work], sizes: Sequence[tuple[int, int]], inputs: Tensor) -> list[Objective]:
+def _objectives(works: Sequence[PassWork], sizes: Sequence[tuple[int, int]], inputs: Tensor) -> list[Objective]:
     """One for each run of a micro-batch's sequences that have the same loss."""
     objectives, start = [], 0
     tokens_by_owner = {owner: sum(n for _, n in run) for owner, run in itertools.groupby(sizes, lambda size: size[0])}

@@ -11,7 +11,7 @@ from pissa_serve.actors.models.batch import positions_in
 from pissa_serve.clients.schemas.columns import Columns
 
 
-class Rows:
+class TokenRows:
     """Several batches laid end to end, with a row for each token. Sequences are numbered through all of them."""
 
     def __init__(self, batches: Sequence[Columns]) -> None:

@@ -8,13 +8,13 @@ from typing import Any, TypeVar
 import torch
 
 from pissa_serve.actors.adapters.creation import Creator
-from pissa_serve.actors.adapters.transfers import Transfers
 from pissa_serve.actors.adapters.ledger import Ledger
 from pissa_serve.actors.adapters.optimizer import adam_step, drop_gradient
 from pissa_serve.actors.adapters.saving import Saver
 from pissa_serve.actors.adapters.spec import AdapterSpec, Origin
 from pissa_serve.actors.adapters.state import AdapterState
 from pissa_serve.actors.adapters.store import AdapterStore
+from pissa_serve.actors.adapters.transfers import Transfers
 from pissa_serve.actors.distributed.agreement import from_all_ranks
 from pissa_serve.actors.distributed.memory import keep_freed_memory
 from pissa_serve.actors.formats.fingerprint import fingerprint, tensor_digests
@@ -24,13 +24,13 @@ from pissa_serve.actors.models.architecture import Architecture
 from pissa_serve.actors.models.megatron.process_groups import join
 from pissa_serve.actors.models.megatron.stage import Stage
 from pissa_serve.actors.pissa.cache import PissaCache
-from pissa_serve.actors.sampling.sampler import Sampler
+from pissa_serve.actors.sampling.sampler import SamplingEngine
 from pissa_serve.actors.sampling.stopping import StopRules
 from pissa_serve.actors.storage.store import open_store
 from pissa_serve.actors.training import calls
 from pissa_serve.actors.training.budgets import choose_budgets
 from pissa_serve.actors.training.calls import News, Passed, RankCall, Reply
-from pissa_serve.actors.training.orders import StoreStatus, TrainerSettings, Work
+from pissa_serve.actors.training.orders import PassWork, StoreStatus, TrainerSettings
 from pissa_serve.actors.training.passes import run_pass
 from pissa_serve.clients.errors import InvalidRequestError, PissaError
 from pissa_serve.clients.schemas.training import AdamSettings, StepResult
@@ -66,7 +66,7 @@ class Trainer:
         self.pissa = PissaCache(self.stage, source, weights)
         self._creator = Creator(self.stage, self.base, self.store, self.pissa, transfers)
         self._saver = Saver(groups, self.base, transfers)
-        self._sampler = Sampler(self.stage, self.store, StopRules(source), settings.for_sampler(budgets))
+        self._sampler = SamplingEngine(self.stage, self.store, StopRules(source), settings.for_sampler(budgets))
         if groups.device.type == "cpu":
             keep_freed_memory()
 
@@ -97,7 +97,11 @@ class Trainer:
             self.store.remove(name)
 
     def run(
-        self, works: Sequence[Work], backward: bool, micro_batch_tokens: int | None = None, prefetch: Sequence[str] = ()
+        self,
+        works: Sequence[PassWork],
+        backward: bool,
+        micro_batch_tokens: int | None = None,
+        prefetch: Sequence[str] = (),
     ) -> list[Passed | PissaError]:
         results: dict[int, Passed | PissaError] = {}
         names, tokens = [work.adapter for work in works], micro_batch_tokens or self.budgets.micro_batch_tokens
@@ -134,14 +138,16 @@ class Trainer:
                 return self.run(call.works, call.backward, call.micro_batch_tokens, call.prefetch)
             case calls.TakeSteps():
                 return self.step(call.steps)
-            case calls.Sample():
+            case calls.RunSampling():
                 self._sampler.cancel(call.cancelled)
                 ended = self._sampler.run(call.new, call.steps)
                 return ended if self._groups.place.rank == 0 else {}
             case calls.Poll():
                 could_swap = self.store.can_swap
                 ended_transfers = self._creator.ended, self.store.fetched, self._saver.ended
-                return self._transfers.settle(call.seconds, lambda: any(ended_transfers) or self.store.can_swap != could_swap)
+                return self._transfers.settle(
+                    call.seconds, lambda: any(ended_transfers) or self.store.can_swap != could_swap
+                )
             case calls.BeginCreate():
                 return self._creator.begin(call.name, call.spec, call.origin, call.frozen)
             case calls.BeginFetch():
@@ -169,7 +175,7 @@ def _loaded(adapters: dict[int, AdapterState | PissaError | None]) -> list[Adapt
     return [adapter for adapter in adapters.values() if not isinstance(adapter, PissaError)]
 
 
-def _refusal(work: Work, adapter: AdapterState | PissaError | None, backward: bool) -> PissaError | None:
+def _refusal(work: PassWork, adapter: AdapterState | PissaError | None, backward: bool) -> PissaError | None:
     if isinstance(adapter, PissaError):
         return adapter
     if backward and (adapter is None or adapter.frozen):

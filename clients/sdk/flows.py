@@ -14,8 +14,8 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 import httpx
 
-from pissa_serve.clients.sdk.claims import Uncollected
 from pissa_serve.clients.sdk.shared_waits import SharedWaits
+from pissa_serve.clients.sdk.tickets import Uncollected
 
 T = TypeVar("T")
 P = ParamSpec("P")

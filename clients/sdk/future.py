@@ -11,9 +11,9 @@ from pissa_serve.clients.schemas.base import Answer, Item, Schema
 from pissa_serve.clients.schemas.columns import Scores, StepScores
 from pissa_serve.clients.schemas.futures import Receipt
 from pissa_serve.clients.schemas.training import PassResult, TrainStepResult
-from pissa_serve.clients.sdk.claims import Claim, Ended
 from pissa_serve.clients.sdk.exchange import ask, parse, segment, send_once
 from pissa_serve.clients.sdk.flows import Connected, Flow, Transport, operation
+from pissa_serve.clients.sdk.tickets import EndedReceipt, Ticket
 from pissa_serve.clients.sdk.waiting import look, wait_for
 
 _SENT_AS: dict[type[Answer], type[Scores]] = {PassResult: Scores, TrainStepResult: StepScores}
@@ -25,10 +25,10 @@ class Future(Connected[Transport], Generic[Transport, Item]):
     def __init__(self, transport: Transport, receipt: Receipt, result: type[Item]) -> None:
         super().__init__(transport)
         self.id, self.adapter = receipt.id, receipt.adapter
-        self._answer, self._claim = result, Claim(receipt.id)
+        self._answer, self._ticket = result, Ticket(receipt.id)
         self._result: Item | None = None
         self._cancel_path = f"/v1/futures/{segment(receipt.id)}/cancel"
-        transport.uncollected.add(self._claim)
+        transport.uncollected.add(self._ticket)
 
     def __repr__(self) -> str:
         return f"Future({self.id!r})"
@@ -36,11 +36,11 @@ class Future(Connected[Transport], Generic[Transport, Item]):
     @operation
     def done(self) -> Flow[bool]:
         """Whether `result` would return or raise at once."""
-        if not self._claim.ended:
-            yield from look(self._transport, [self._claim], 0)
-        if self._claim.trouble and not self._claim.ended:
-            raise self._claim.trouble
-        return self._claim.ended is not None
+        if not self._ticket.ended:
+            yield from look(self._transport, [self._ticket], 0)
+        if self._ticket.trouble and not self._ticket.ended:
+            raise self._ticket.trouble
+        return self._ticket.ended is not None
 
     @operation
     def result(self, timeout: float | None = None) -> Flow[Item]:
@@ -50,7 +50,7 @@ class Future(Connected[Transport], Generic[Transport, Item]):
     @operation
     def cancel(self) -> Flow[bool]:
         """True: the request is cancelled and has changed nothing. False: it had ended in another way."""
-        if not self._claim.ended:
+        if not self._ticket.ended:
             receipt = yield from ask(self._transport, Receipt, "POST", self._cancel_path, patient=True, protocol=2)
             self._note(receipt)
         return self._cancelled
@@ -62,17 +62,17 @@ class Future(Connected[Transport], Generic[Transport, Item]):
 
     @property
     def _cancelled(self) -> bool:
-        error = self._claim.ended.error if self._claim.ended else None
+        error = self._ticket.ended.error if self._ticket.ended else None
         return error is not None and error.code == JobCancelledError.code
 
     def _note(self, receipt: Receipt) -> None:
         """A receipt has all that there is to know of a failure, but lacks a success's result."""
         if receipt.error:
-            self._claim.ended = Ended(**dict(receipt))
-            self._transport.uncollected.discard(self._claim)
+            self._ticket.ended = EndedReceipt(**dict(receipt))
+            self._transport.uncollected.discard(self._ticket)
 
     def _read(self) -> Item:
-        ended = self._claim.ended
+        ended = self._ticket.ended
         assert ended is not None
         if ended.error:
             raise ended.error.as_error()
@@ -105,7 +105,7 @@ def submit(
 
 def _wait(transport: Transport, futures: list[Future[Any, Any]], timeout: float | None) -> Flow[None]:
     try:
-        yield from wait_for(transport, [future._claim for future in futures], timeout)
+        yield from wait_for(transport, [future._ticket for future in futures], timeout)
     except KeyboardInterrupt as interrupt:
         if transport.cancel_on_interrupt:
             yield from _cancel_hastily(transport, futures, interrupt)
@@ -114,7 +114,7 @@ def _wait(transport: Transport, futures: list[Future[Any, Any]], timeout: float 
 
 def _cancel_hastily(transport: Transport, futures: list[Future[Any, Any]], interrupt: BaseException) -> Flow[None]:
     """The last first, so that no step runs without the pass before it."""
-    for future in reversed([future for future in futures if not future._claim.ended]):
+    for future in reversed([future for future in futures if not future._ticket.ended]):
         response = yield from send_once(transport, "POST", future._cancel_path)
         if response is None:
             interrupt.add_note(f"The server did not answer, so {future.id} may still run.")

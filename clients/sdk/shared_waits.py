@@ -5,18 +5,18 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 
 from pissa_serve.clients.schemas.futures import MAX_WAITED_FUTURES
-from pissa_serve.clients.sdk.claims import Claim
+from pissa_serve.clients.sdk.tickets import Ticket
 
 PROMPT_GROUPS, LINGER_SECONDS, MAX_LINGER_SECONDS = 4, 0.002, 0.25
 """With more groups than that under way, a new one stays open so much longer for each, and so they stay few."""
-Look = Callable[[Sequence[Claim]], Awaitable[None]]
+Look = Callable[[Sequence[Ticket]], Awaitable[None]]
 
 
 class _Group:
     """It takes members until its first request is sent, and asks again until the last has left."""
 
     def __init__(self, look: Look, linger: float) -> None:
-        self.members: dict[asyncio.Future[None], Sequence[Claim]] = {}
+        self.members: dict[asyncio.Future[None], Sequence[Ticket]] = {}
         self.room = MAX_WAITED_FUTURES
         self.task = asyncio.create_task(self._serve(look, linger))
 
@@ -25,30 +25,30 @@ class _Group:
         self.room = 0
         try:
             while waiting := self._waiting():
-                await look([claim for claims in waiting.values() for claim in claims])
-                for member, claims in self._waiting().items():
-                    if any(claim.ended or claim.trouble for claim in claims):
+                await look([ticket for tickets in waiting.values() for ticket in tickets])
+                for member, tickets in self._waiting().items():
+                    if any(ticket.ended or ticket.trouble for ticket in tickets):
                         member.set_result(None)
         except Exception as error:
             for member in self._waiting():
                 member.set_exception(error)
 
-    def _waiting(self) -> dict[asyncio.Future[None], Sequence[Claim]]:
-        return {member: claims for member, claims in self.members.items() if not member.done()}
+    def _waiting(self) -> dict[asyncio.Future[None], Sequence[Ticket]]:
+        return {member: tickets for member, tickets in self.members.items() if not member.done()}
 
 
 class SharedWaits:
     def __init__(self) -> None:
         self._groups: list[_Group] = []
 
-    async def wait(self, claims: Sequence[Claim], seconds: float | None, look: Look) -> None:
+    async def wait(self, tickets: Sequence[Ticket], seconds: float | None, look: Look) -> None:
         """Until there is news of one of these, or the time is up."""
-        if not self._groups or self._groups[-1].room < len(claims):
+        if not self._groups or self._groups[-1].room < len(tickets):
             linger = LINGER_SECONDS * max(0, len(self._groups) - PROMPT_GROUPS)
             self._groups.append(_Group(look, min(linger, MAX_LINGER_SECONDS)))
         group, member = self._groups[-1], asyncio.get_running_loop().create_future()
-        group.members[member] = claims
-        group.room -= len(claims)
+        group.members[member] = tickets
+        group.room -= len(tickets)
         try:
             with suppress(TimeoutError):
                 async with asyncio.timeout(seconds):

@@ -27,7 +27,7 @@ from pissa_serve.service.jobs.dispatcher import Dispatcher
 from pissa_serve.service.jobs.planner import Planner
 from pissa_serve.service.jobs.ray_jobs import RayJobs
 from pissa_serve.service.operations.adapters import Adapters
-from pissa_serve.service.operations.batches import Batches
+from pissa_serve.service.operations.batches import UploadedBatches
 from pissa_serve.service.operations.checkpoints import Checkpoints
 from pissa_serve.service.operations.futures import Futures
 from pissa_serve.service.operations.intake import Intake
@@ -52,7 +52,7 @@ def build_app(settings: Settings) -> FastAPI:
     database = Database(settings)
     records, planner, ray_jobs = JobRecords(settings, database), Planner(), RayJobs()
     coordinators = Coordinators(settings)
-    watch, uploads = Watch(settings, coordinators), Batches(settings, database)
+    watch, uploads = Watch(settings, coordinators), UploadedBatches(settings, database)
     intake = Intake(settings, database, coordinators, watch)
     services = Services(
         settings,

@@ -12,7 +12,7 @@ from pissa_serve.service.base.principal import Principal
 from pissa_serve.service.base.settings import Settings
 from pissa_serve.service.jobs.control import InitJobs
 from pissa_serve.service.operations.adapters import Adapters
-from pissa_serve.service.operations.batches import Batches
+from pissa_serve.service.operations.batches import UploadedBatches
 from pissa_serve.service.operations.checkpoints import Checkpoints
 from pissa_serve.service.operations.futures import Futures
 from pissa_serve.service.operations.metrics import Metrics
@@ -32,7 +32,7 @@ class Services:
     pools: Pools
     adapters: Adapters
     training: Training
-    batches: Batches
+    batches: UploadedBatches
     checkpoints: Checkpoints
     samples: Samples
     futures: Futures

@@ -22,7 +22,7 @@ _NOT_JSON = "The body must be a JSON object, sent with Content-Type: application
 _TOO_DEEP = "The body is nested far deeper than any request."
 
 
-class BodyTooLargeError(TooLargeError):
+class BodyLimitError(TooLargeError):
     """The answer names the limit, so that a client can send smaller parts."""
 
     def __init__(self, limit: int) -> None:
@@ -35,7 +35,7 @@ def failure_response(failure: Exception) -> Response:
     status, headers = error.status, _HEADERS.get(error.status, {})
     if isinstance(error, QuotaError):
         headers = {"Retry-After": "300"}  # too long for the SDK, which therefore raises at once
-    if isinstance(error, BodyTooLargeError):
+    if isinstance(error, BodyLimitError):
         headers = {"Pissa-Max-Body-Bytes": str(error.limit)}
     if isinstance(failure, HTTPException) and not _unparsed(failure):
         status, headers = failure.status_code, dict(failure.headers or {})

@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pissa_serve.clients.errors import AuthenticationError
 from pissa_serve.service.base.logs import learn
-from pissa_serve.service.http.failures import BodyTooLargeError, failure_response
+from pissa_serve.service.http.failures import BodyLimitError, failure_response
 from pissa_serve.service.records.keys import Keys
 
 PROTOCOL = (b"pissa-protocol", b"2")
@@ -58,11 +58,11 @@ class Gate:
         if request.scope["path"].startswith("/v1/") and not _plain(request.headers):
             raise HTTPException(415, "Send the body without a Content-Encoding.", {"Accept-Encoding": "identity"})
         if int(request.headers.get("content-length", 0)) > self._limit:
-            raise BodyTooLargeError(self._limit)
+            raise BodyLimitError(self._limit)
         chunks, size = [], 0
         async for chunk in request.stream():
             if (size := size + len(chunk)) > self._limit:
-                raise BodyTooLargeError(self._limit)
+                raise BodyLimitError(self._limit)
             chunks += [chunk] if chunk else []  # a single one is then not copied
         return b"".join(chunks)
 

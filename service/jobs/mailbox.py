@@ -20,7 +20,7 @@ class Outcome(Answer):
     error: Problem | None = None
 
 
-class Slot(Generic[Model]):
+class MailSlot(Generic[Model]):
     def __init__(self, key: str, schema: type[Model]) -> None:
         self._key, self._schema = key, schema
 
@@ -37,9 +37,9 @@ class Mailbox:
 
     def __init__(self, attempt_id: str) -> None:
         self._prefix = f"{attempt_id}/"
-        self.request = Slot(f"{self._prefix}request", InitRequest)
-        self.progress = Slot(f"{self._prefix}progress", Progress)
-        self.outcome = Slot(f"{self._prefix}outcome", Outcome)
+        self.request = MailSlot(f"{self._prefix}request", InitRequest)
+        self.progress = MailSlot(f"{self._prefix}progress", Progress)
+        self.outcome = MailSlot(f"{self._prefix}outcome", Outcome)
 
     def clear(self) -> None:
         delete_values(_NAMESPACE, self._prefix)

@@ -21,7 +21,7 @@ class MissingPartError(InvalidRequestError):
     """The other parts are kept, so that sending this one is enough."""
 
 
-class Batches:
+class UploadedBatches:
     """A batch's name belongs to the principal that uploads it."""
 
     def __init__(self, settings: Settings, database: Database) -> None:

@@ -13,7 +13,7 @@ from pissa_serve.clients.schemas.columns import BatchRequest, Columns, ForwardBa
 from pissa_serve.clients.schemas.futures import Kind
 from pissa_serve.clients.schemas.training import ForwardRequest, PassRequest, StepRequest
 from pissa_serve.service.base.principal import Principal
-from pissa_serve.service.operations.batches import Batches, MissingPartError
+from pissa_serve.service.operations.batches import MissingPartError, UploadedBatches
 from pissa_serve.service.operations.intake import Intake, digest, looked_up
 from pissa_serve.service.records.intake import Entry, Identity, Submission
 from pissa_serve.service.records.payloads import Nothing, Pass, pack_payload
@@ -25,7 +25,7 @@ AnyPass = PassRequest | BatchRequest
 
 
 class Training:
-    def __init__(self, intake: Intake, batches: Batches) -> None:
+    def __init__(self, intake: Intake, batches: UploadedBatches) -> None:
         self._intake, self._batches = intake, batches
 
     async def run(self, principal: Principal, adapter_id: str, request: AnyPass, identity: Identity) -> FutureState:

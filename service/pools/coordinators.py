@@ -14,7 +14,7 @@ from pissa_serve.clients.errors import UnavailableError
 from pissa_serve.clients.schemas.pools import PoolState, Tier
 from pissa_serve.service.base.settings import Settings
 from pissa_serve.service.pools.coordinator import Coordinator
-from pissa_serve.service.pools.feed import Bookmark, News
+from pissa_serve.service.pools.feed import Bookmark, FeedPage
 from pissa_serve.service.pools.ranks import release_places, reservation_name
 from pissa_serve.service.records.notices import Accepted
 from pissa_serve.service.records.tables import PoolRow
@@ -66,12 +66,12 @@ class Coordinators:
         if actor := self._actors.get(pool_id):
             actor.release.remote(adapter_id)
 
-    async def follow(self, pool_id: str, bookmark: Bookmark | None, seconds: float) -> News | None:
+    async def follow(self, pool_id: str, bookmark: Bookmark | None, seconds: float) -> FeedPage | None:
         """What the pool's feed says within so long. None if the coordinator is away."""
         if actor := self._actors.get(pool_id):
             with suppress(RayError, TimeoutError):
                 async with asyncio.timeout(seconds + ANSWER_SECONDS):
-                    news: News = await actor.follow.remote(bookmark, seconds)
+                    news: FeedPage = await actor.follow.remote(bookmark, seconds)
                     return news
         return None
 

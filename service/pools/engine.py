@@ -11,7 +11,7 @@ from pissa_serve.service.pools import meters
 from pissa_serve.service.pools.inbox import Cancelled, Inbox, Released
 from pissa_serve.service.pools.planning import arrivals, calls
 from pissa_serve.service.pools.planning.blame import to_blame
-from pissa_serve.service.pools.planning.outcomes import apply, apply_transfer_end, apply_news
+from pissa_serve.service.pools.planning.outcomes import apply, apply_news, apply_transfer_end
 from pissa_serve.service.pools.planning.planner import next_call
 from pissa_serve.service.pools.planning.scheduler import Scheduler
 from pissa_serve.service.pools.planning.state import Capacity, Pool, Request

@@ -22,7 +22,7 @@ class Bookmark(NamedTuple):
     read: int
 
 
-class News(NamedTuple):
+class FeedPage(NamedTuple):
     bookmark: Bookmark
     ended: list[Ended] | None
     """None: the reader has missed some, and must look in the log."""
@@ -51,7 +51,7 @@ class Feed:
         for follower in followers:
             follower.get_loop().call_soon_threadsafe(_wake, follower)
 
-    async def follow(self, bookmark: Bookmark | None, seconds: float) -> News:
+    async def follow(self, bookmark: Bookmark | None, seconds: float) -> FeedPage:
         """What has ended since the bookmark, as soon as there is any, or nothing after so long."""
         loop = asyncio.get_running_loop()
         with self._lock:
@@ -67,12 +67,12 @@ class Feed:
             self._followers.discard(follower)
             return self._since(bookmark)
 
-    def _since(self, bookmark: Bookmark | None) -> News:
+    def _since(self, bookmark: Bookmark | None) -> FeedPage:
         latest = Bookmark(self._name, self._published)
         if bookmark is None or bookmark.feed != self._name or self._published - bookmark.read > len(self._kept):
-            return News(latest, None)
+            return FeedPage(latest, None)
         newest_first = list(islice(reversed(self._kept), self._published - bookmark.read))
-        return News(latest, newest_first[::-1])
+        return FeedPage(latest, newest_first[::-1])
 
 
 def _weight(ended: Ended) -> int:

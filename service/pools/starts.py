@@ -1,4 +1,4 @@
-"""Finds out what the ranks' copy of an adapter or a sampler is made from. It reads the store, and so runs as a transfer."""
+"""Finds out what the ranks' copy of an adapter or a sampler is made from. It reads the store, so it is a transfer."""
 
 from dataclasses import replace
 

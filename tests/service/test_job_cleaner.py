@@ -7,7 +7,7 @@ import pytest
 from sqlalchemy import func, select, update
 
 from pissa_serve.actors.pissa.claim import Claim
-from pissa_serve.actors.pissa.workspace import JOB_KEY, Receipt, UnfinishedJob, Workspace
+from pissa_serve.actors.pissa.workspace import JOB_KEY, FileReceipt, UnfinishedJob, Workspace
 from pissa_serve.actors.storage.store import open_store, record_of
 from pissa_serve.clients.errors import ConflictError, NotFoundError, QuotaError
 from pissa_serve.service.base.principal import ADMIN, Principal
@@ -50,7 +50,7 @@ class World:
         row = self.start()
         self.output.put(JOB_KEY, UnfinishedJob(identity="", keys=(*FILES, "large")).model_dump_json().encode())
         files = {key: self.output.put(key, data) for key, data in FILES.items()}
-        Workspace(self.output).add_receipt("adapter/a", Receipt(file=files["adapter/a"]))
+        Workspace(self.output).add_receipt("adapter/a", FileReceipt(file=files["adapter/a"]))
         self.records.abandon(row, "failed")
         return row
 

@@ -15,7 +15,7 @@ from pissa_serve.actors.models.rope import Rotation
 
 
 @dataclass(frozen=True)
-class Pass:
+class PassContext:
     """Travels through Megatron's layers in the place of the attention mask."""
 
     config: DecoderConfig
@@ -42,7 +42,7 @@ class CoreAttention(nn.Module):
         super().__init__()
         self.layer = layer_number - 1
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, attention_mask: Pass, **_: Any) -> Tensor:
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, attention_mask: PassContext, **_: Any) -> Tensor:
         config, rotate = attention_mask.config, attention_mask.rotation
         attended = attention_mask.batch.attention(
             rotate(query.squeeze(1)),

@@ -19,7 +19,7 @@ from pissa_serve.actors.models.megatron.build import build_gpt
 from pissa_serve.actors.models.megatron.hooks import LayerHooks, gather_rows, keep_local
 from pissa_serve.actors.models.megatron.linears import layer_linears
 from pissa_serve.actors.models.megatron.mixture import Mixture
-from pissa_serve.actors.models.megatron.modules import Pass
+from pissa_serve.actors.models.megatron.modules import PassContext
 from pissa_serve.actors.models.megatron.process_groups import Groups
 from pissa_serve.actors.models.megatron.weights import Binding, Weights, bind, bind_site, layer_bindings
 from pissa_serve.actors.models.rope import Rope
@@ -90,7 +90,9 @@ class Stage:
         received.requires_grad_(torch.is_grad_enabled())
         self.gpt.decoder.set_input_tensor(received)
         with self._loaded(self._final_norm):
-            output: Tensor = self.gpt.decoder(received, Pass(config, batch, self._rope.at(batch.positions, self.dtype)))
+            output: Tensor = self.gpt.decoder(
+                received, PassContext(config, batch, self._rope.at(batch.positions, self.dtype))
+            )
         self.gpt.decoder.set_input_tensor(None)
         return gather_rows(output, self.groups.tp).squeeze(1) if self.groups.place.last_stage else output
 
@@ -122,7 +124,7 @@ class Stage:
         listeners: Sequence[LayerHooks | Mixture],
         bindings: list[Binding],
         hidden_states: Tensor,
-        attention_mask: Pass,
+        attention_mask: PassContext,
         **rest: Any,
     ) -> Any:
         def run(hidden: Tensor) -> Any:

@@ -177,7 +177,7 @@ class SamplingParams(Schema):
     top_p: float = 1.0
 
 
-class Sample(Body):
+class SampleBody(Body):
     sampling_session_id: Id
     seq_id: Annotated[int, Field(ge=0, lt=2**63)]
     prompt: Prompt

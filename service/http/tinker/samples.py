@@ -5,14 +5,14 @@ import math
 from pissa_serve.clients.errors import InvalidRequestError
 from pissa_serve.clients.schemas.problems import validated
 from pissa_serve.clients.schemas.sampling import SampleResult, SamplingRequest
-from pissa_serve.service.http.tinker.bodies import Sample
+from pissa_serve.service.http.tinker.bodies import SampleBody
 from pissa_serve.service.http.tinker.messages import encode
 from pissa_serve.service.http.tinker.tensors import FLOAT32, INT32, pack
 
 _STOP_REASONS = {"stop": 0, "length": 1}
 
 
-def read_sample(body: Sample, model: str, checkpoint: str | None) -> SamplingRequest:
+def read_sample(body: SampleBody, model: str, checkpoint: str | None) -> SamplingRequest:
     prompt = [token for chunk in body.prompt.chunks for token in chunk.tokens]
     if (last := body.prompt_logprobs_last_n) and not (body.prompt_logprobs and last < len(prompt)):
         raise InvalidRequestError(

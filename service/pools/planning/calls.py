@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pissa_serve.actors.training.calls import RunPass, Sample, TakeSteps
+from pissa_serve.actors.training.calls import RunPass, RunSampling, TakeSteps
 from pissa_serve.clients.errors import PissaError
 from pissa_serve.service.pools.planning.state import AdapterQueue, Copy, Files, Request, Start, Write
 from pissa_serve.service.records.entries import Ending
@@ -167,7 +167,7 @@ class Train(Call):
 class Generate(Call):
     """A few more tokens for all its requests. Its outcome is the ranks' result."""
 
-    message: Sample
+    message: RunSampling
     share: Share | None
     """None: it only has the ranks forget cancelled requests."""
 

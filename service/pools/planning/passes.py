@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from pissa_serve.actors.models.packing import fill
 from pissa_serve.actors.training.calls import RunPass, TakeSteps
-from pissa_serve.actors.training.orders import Work
+from pissa_serve.actors.training.orders import PassWork
 from pissa_serve.service.pools.planning import calls
 from pissa_serve.service.pools.planning.blame import any_suspect
 from pissa_serve.service.pools.planning.calls import Call, Share
@@ -88,10 +88,10 @@ def next_piece(request: Request) -> Piece:
     return request.pieces[len(request.results)]
 
 
-def _work(request: Request) -> Work:
+def _work(request: Request) -> PassWork:
     payload, piece = request.payload, next_piece(request)
     last = piece is request.pieces[-1]
-    return Work(
+    return PassWork(
         None if payload.reference else request.adapter,
         payload.columns.sequences(piece.start, piece.stop),
         payload.loss,

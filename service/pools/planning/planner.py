@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from pissa_serve.actors.training.calls import Sample
+from pissa_serve.actors.training.calls import RunSampling
 from pissa_serve.service.pools.planning import calls
 from pissa_serve.service.pools.planning.adapters import adapter_call, ready_request
 from pissa_serve.service.pools.planning.blame import any_suspect, in_transfers
@@ -56,7 +56,7 @@ def _follow_up(pool: Pool, now: float) -> Call | None:
     if pool.endings:
         return calls.Commit((), tuple(pool.endings))
     if pool.samplings.cancelled:
-        return calls.Generate((), Sample((), 0, tuple(pool.samplings.cancelled)), None)
+        return calls.Generate((), RunSampling((), 0, tuple(pool.samplings.cancelled)), None)
     if pool.discarded:
         return calls.Drop((), pool.discarded[0])
     for write in pool.writes:

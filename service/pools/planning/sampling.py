@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from itertools import islice
 
 from pissa_serve.actors.sampling.orders import SampleWork
-from pissa_serve.actors.training.calls import Sample
+from pissa_serve.actors.training.calls import RunSampling
 from pissa_serve.service.pools.planning import calls
 from pissa_serve.service.pools.planning.blame import any_suspect, is_suspect
 from pissa_serve.service.pools.planning.calls import Call, Share
@@ -88,7 +88,7 @@ def sampling_batch(pool: Pool) -> list[Request]:
 def generate_call(pool: Pool, batch: list[Request], share: Share) -> Call:
     new = batch[len(pool.samplings.running) :]
     works = [SampleWork(each.id, sampler_of(each), each.payload.request, each.payload.seed) for each in new]
-    return calls.Generate(batch, Sample(works, STEPS), share)
+    return calls.Generate(batch, RunSampling(works, STEPS), share)
 
 
 def _has_sampler(pool: Pool, request: Request) -> bool:

@@ -193,7 +193,7 @@ class Pool:
     quick_calls: dict[str, int] = field(default_factory=dict)
     """By tenant, how many it has had since the last turn."""
     suspect_was_last: bool = True
-    """Whether a suspect has had a turn since the last transfer began. If not, no further transfer may keep it waiting."""
+    """Whether a suspect has had a turn since the last transfer began. If not, no further one may keep it waiting."""
     next_tick: float = 0.0
     last_arrival: float = 0.0
     pass_seconds: float = 0.0

@@ -15,8 +15,8 @@ from pissa_serve.actors.adapters.spec import AdapterSpec
 from pissa_serve.actors.formats.source import resolve_source
 from pissa_serve.actors.models.families import read_architecture
 from pissa_serve.actors.models.layouts import resolve_layout
-from pissa_serve.actors.training.calls import BeginCreate, BeginSave, Poll, RunPass, Sample, TakeSteps
-from pissa_serve.actors.training.orders import TrainerSettings, Work
+from pissa_serve.actors.training.calls import BeginCreate, BeginSave, Poll, RunPass, RunSampling, TakeSteps
+from pissa_serve.actors.training.orders import PassWork, TrainerSettings
 from pissa_serve.clients.errors import PissaError
 from pissa_serve.clients.schemas.columns import Columns
 from pissa_serve.clients.schemas.layout import LayoutOptions
@@ -41,7 +41,7 @@ def batch(seed, lengths=(9, 14, 9), weight=1.0):
 
 
 def work(name, data, loss=CROSS_ENTROPY, **options):
-    return Work(name, Columns.of(data), loss, **options)
+    return PassWork(name, Columns.of(data), loss, **options)
 
 
 def describe(model):
@@ -97,7 +97,7 @@ class Pool:
         self.trainer.store.evict(name)
 
     def sample(self, new, steps, cancelled=()):
-        return self.ask(Sample(new, steps, cancelled))
+        return self.ask(RunSampling(new, steps, cancelled))
 
     def passes(self, data_by_adapter, backward=True, loss=CROSS_ENTROPY, prefetch=(), **options):
         """Results and errors by adapter, on every rank."""

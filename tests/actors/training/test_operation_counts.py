@@ -11,7 +11,7 @@ import pytest
 from pissa_serve.actors.adapters.flat_layout import FlatLayout
 from pissa_serve.actors.sampling.orders import SampleWork
 from pissa_serve.actors.training.calls import BeginSave
-from pissa_serve.actors.training.orders import Work
+from pissa_serve.actors.training.orders import PassWork
 from pissa_serve.clients.schemas.columns import Columns
 from pissa_serve.clients.schemas.sampling import SampleRequest
 from tests.actors.training.pool import CROSS_ENTROPY, batch, run_pool, spec, succeeded
@@ -35,7 +35,8 @@ def counted(pool, adapters):
             pool.freeze(name, f"frozen {name}")
     share = TOKENS // adapters
     works = [
-        Work(name, Columns.of(batch(0, (1 + n % 7, share - 1 - n % 7))), CROSS_ENTROPY) for n, name in enumerate(names)
+        PassWork(name, Columns.of(batch(0, (1 + n % 7, share - 1 - n % 7))), CROSS_ENTROPY)
+        for n, name in enumerate(names)
     ]
     for kind in ("first pass", "second pass"):
         with count_work() as counts[kind]:

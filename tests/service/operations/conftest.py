@@ -12,7 +12,7 @@ from pissa_serve.service.base.pool_plan import plan_pool
 from pissa_serve.service.base.principal import Principal
 from pissa_serve.service.base.settings import Settings
 from pissa_serve.service.operations.adapters import Adapters
-from pissa_serve.service.operations.batches import Batches
+from pissa_serve.service.operations.batches import UploadedBatches
 from pissa_serve.service.operations.futures import Futures
 from pissa_serve.service.operations.intake import Intake
 from pissa_serve.service.operations.training import Training
@@ -65,7 +65,7 @@ class Coordinators:
 class Replica:
     def __init__(self, settings, coordinators):
         self.settings, self.coordinators, self.database = settings, coordinators, Database(settings)
-        watch, self.batches = Watch(settings, coordinators), Batches(settings, self.database)
+        watch, self.batches = Watch(settings, coordinators), UploadedBatches(settings, self.database)
         self.intake = Intake(settings, self.database, coordinators, watch)
         self.adapters = Adapters(settings, self.database, self.intake, coordinators)
         self.training, self.futures = Training(self.intake, self.batches), Futures(self.database, coordinators, watch)

@@ -44,7 +44,7 @@ def get_sampler(sampler_id: str, caller: Caller, server: Server) -> dict[str, An
 
 
 @router.post("/asample")
-async def sample(body: bodies.Sample, caller: Caller, server: Server) -> dict[str, Any]:
+async def sample(body: bodies.SampleBody, caller: Caller, server: Server) -> dict[str, Any]:
     sampler = await run_in_threadpool(sessions.find_sampler, server, caller, body.sampling_session_id)
     request = read_sample(body, names.split_model(sampler.model)[0], sampler.checkpoint)
     identity = Identity(key=f"{sampler.id}:{body.seq_id}", note={"last_n": body.prompt_logprobs_last_n or 0})

@@ -9,7 +9,7 @@ from pissa_serve.clients.errors import JobCancelledError, StorageError
 from pissa_serve.clients.schemas.pools import PoolRequest
 from pissa_serve.service.pools.planning import arrivals, calls
 from pissa_serve.service.pools.planning.blame import to_blame
-from pissa_serve.service.pools.planning.outcomes import apply, apply_transfer_end, apply_news
+from pissa_serve.service.pools.planning.outcomes import apply, apply_news, apply_transfer_end
 from pissa_serve.service.pools.planning.planner import next_call
 from pissa_serve.service.pools.planning.scheduler import Scheduler
 from pissa_serve.service.pools.planning.state import STARTS, Capacity, Pool, Start, Write

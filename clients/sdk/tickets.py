@@ -12,16 +12,16 @@ from pissa_serve.clients.errors import PissaError
 from pissa_serve.clients.schemas.futures import Receipt
 
 
-class Ended(Receipt):
+class EndedReceipt(Receipt):
     result: dict[str, Any] | None = None
 
 
-class Claim:
+class Ticket:
     """A future's state."""
 
     def __init__(self, request_id: str) -> None:
         self.id = request_id
-        self.ended: Ended | None = None
+        self.ended: EndedReceipt | None = None
         self.trouble: PissaError | None = None
         """Why the last look could not tell whether it has ended."""
         self.troubled_since: float | None = None
@@ -36,31 +36,31 @@ class Uncollected:
     """Oldest first. A future that its owner has dropped is forgotten, so its result is never fetched."""
 
     def __init__(self) -> None:
-        self._claims: WeakValueDictionary[str, Claim] = WeakValueDictionary()
+        self._tickets: WeakValueDictionary[str, Ticket] = WeakValueDictionary()
         self._lock = threading.Lock()
 
-    def add(self, claim: Claim) -> None:
+    def add(self, ticket: Ticket) -> None:
         with self._lock:
-            self._claims[claim.id] = claim
+            self._tickets[ticket.id] = ticket
 
-    def discard(self, claim: Claim) -> None:
+    def discard(self, ticket: Ticket) -> None:
         with self._lock:
-            self._claims.pop(claim.id, None)
+            self._tickets.pop(ticket.id, None)
 
-    def unwatched(self, limit: int) -> list[Claim]:
+    def unwatched(self, limit: int) -> list[Ticket]:
         """Those that nobody waits for. Asking for the others too would wake every waiter at each one's end."""
         with self._lock:
-            return list(islice((claim for claim in self._claims.values() if not claim.watchers), limit))
+            return list(islice((ticket for ticket in self._tickets.values() if not ticket.watchers), limit))
 
     @contextmanager
-    def watching(self, claims: Sequence[Claim]) -> Iterator[None]:
-        self._count(claims, 1)
+    def watching(self, tickets: Sequence[Ticket]) -> Iterator[None]:
+        self._count(tickets, 1)
         try:
             yield
         finally:
-            self._count(claims, -1)
+            self._count(tickets, -1)
 
-    def _count(self, claims: Sequence[Claim], change: int) -> None:
+    def _count(self, tickets: Sequence[Ticket], change: int) -> None:
         with self._lock:
-            for claim in claims:
-                claim.watchers += change
+            for ticket in tickets:
+                ticket.watchers += change
