@@ -22,11 +22,10 @@ from pissa_serve.actors.launch import ray_internals
 
 RANK_EXECUTABLE = "RAY_PISSA_RANK_EXECUTABLE"
 """A variable that holds the stand-in's command, in the processes of a Ray that forks its CPU ranks."""
-RANK_MODULES = (
-    "pissa_serve.actors.launch.rank_actor",
-    "pissa_serve.actors.pissa.worker",
-    "pissa_serve.actors.training.trainer",
-)
+INIT_MODULES = ("pissa_serve.actors.launch.rank_actor", "pissa_serve.actors.pissa.worker")
+"""What every rank of an init job imports. Megatron, which takes as long again, is not among it."""
+MEGATRON_INIT_MODULES = (*INIT_MODULES, "pissa_serve.actors.pissa.megatron_probe")
+RANK_MODULES = (*INIT_MODULES, "pissa_serve.actors.training.trainer")
 
 
 @contextmanager

@@ -26,6 +26,10 @@ NAMES = (
     "ray._private.services:start_ray_process",
     "ray._private.utils:set_sigterm_handler",
     "ray._private.worker:global_worker.node",
+    "ray._raylet:DASHBOARD_AGENT_LISTEN_PORT_NAME",
+    "ray._raylet:METRICS_AGENT_PORT_NAME",
+    "ray._raylet:METRICS_EXPORT_PORT_NAME",
+    "ray._raylet:persist_port",
     "ray._raylet:setproctitle",
     "ray.experimental.internal_kv:_internal_kv_del",
     "ray.experimental.internal_kv:_internal_kv_get",
@@ -35,7 +39,7 @@ WORDS = {
     "_common/utils.py": ("ray_current_cluster",),
     "_private/parameter.py": ("dashboard_agent_listen_port", "include_log_monitor", "no_monitor"),
     "_private/ray_constants.py": ("setup_worker.py",),
-    "_private/services.py": ("--python_worker_command=",),
+    "_private/services.py": ("--dashboard_agent_command=", "--node_id=", "--python_worker_command=", "--session_dir="),
     "_private/worker.py": ('"_node_ip_address"', '"_temp_dir"'),
     "_private/workers/default_worker.py": ("__main__",),
     "_private/workers/setup_worker.py": ("--language", "--serialized-runtime-env-context"),
@@ -79,6 +83,7 @@ def start_node(address: str, folder: Path, python: list[str], *, jobs: bool, **o
             command = [*command, "--modules-to-load=JobHead,NodeHead"]  # each of its many modules is a process
         if process_type == constants.PROCESS_TYPE_RAYLET:
             command = [word.replace(_worker_option([sys.executable]), _worker_option(python)) for word in command]
+            command = command if jobs else _without_dashboard_agent(command)
         return start_process(command, process_type, *args, **kwargs)
 
     with ExitStack() as stack:
@@ -90,6 +95,17 @@ def start_node(address: str, folder: Path, python: list[str], *, jobs: bool, **o
         ray.init("local", include_dashboard=jobs, _node_ip_address=address, _temp_dir=str(folder), **options)
     # Without it a Ray Job attaches to whichever Ray on this machine it finds first.
     (folder / "ray_current_cluster").write_text(ray.get_runtime_context().gcs_address)
+
+
+def _without_dashboard_agent(raylet: list[str]) -> list[str]:
+    """A raylet insists on the agent, which only Ray Jobs need, and waits for its ports. It gets an idle one."""
+    options = dict(word.split("=", 1) for word in raylet if "=" in word)
+    for port in ("DASHBOARD_AGENT_LISTEN_PORT_NAME", "METRICS_AGENT_PORT_NAME", "METRICS_EXPORT_PORT_NAME"):
+        name, unused = _find(f"ray._raylet:{port}"), -1
+        _find("ray._raylet:persist_port")(options["--session_dir"], options["--node_id"], name, unused)
+    option = "--dashboard_agent_command="
+    idle = subprocess.list2cmdline([sys.executable, "-I", "-S", "-c", "import sys; sys.stdin.read()"])
+    return [option + idle if word.startswith(option) else word for word in raylet]
 
 
 def _worker_option(python: list[str]) -> str:

@@ -1,6 +1,7 @@
 """A model repository on the Hugging Face Hub, pinned to one commit."""
 
-from collections.abc import Iterable, Iterator
+import os
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,8 @@ class HubRepository:
     commit: str
     sizes: dict[str, int | None]
     """Every file. Mirrors may leave out the sizes."""
+    snapshot: Path | None = None
+    """The commit's folder in the cache of the machine that opened the repository."""
 
     def url(self, key: str) -> str:
         return f"{self.location}/{key}"
@@ -58,8 +61,10 @@ class HubRepository:
                     break
         return bytes(data[offset:end])
 
-    def download(self, keys: Iterable[str]) -> FolderStore:
+    def download(self, keys: Collection[str]) -> FolderStore:
         """Bring files into this machine's cache, and return the folder that has them."""
+        if self.snapshot and all(os.path.isfile(self.snapshot / key) for key in keys):  # noqa: PTH113 (Path's can raise)
+            return FolderStore(self.snapshot)  # spares a rank the import below
         from huggingface_hub import hf_hub_download
 
         with _explained(self.location, self.commit):
@@ -82,14 +87,17 @@ def open_repository(name: str, revision: str | None) -> HubRepository:
         with _explained(name, revision):
             info = HfApi().model_info(name, revision=revision, files_metadata=True, timeout=TIMEOUT_SECONDS)
             sizes = {file.rfilename: file.size for file in info.siblings or ()}
-            if "config.json" in sizes:  # only a download by branch or tag tells the cache which commit that is
-                hf_hub_download(name, "config.json", revision=revision)
-            return HubRepository(name, str(info.sha), sizes)
+            if "config.json" not in sizes:
+                return HubRepository(name, str(info.sha), sizes)
+            # Only a download by branch or tag tells the cache which commit that is.
+            snapshot = Path(hf_hub_download(name, "config.json", revision=revision)).parent
+            return HubRepository(name, str(info.sha), sizes, snapshot.with_name(str(info.sha)))
     except StorageError:
         if not isinstance(cached := try_to_load_from_cache(name, "config.json", revision=revision), str):
             raise
         snapshot = Path(cached).parent
-        return HubRepository(name, snapshot.name, {file.key: file.size for file in FolderStore(snapshot).list()})
+        sizes = {file.key: file.size for file in FolderStore(snapshot).list()}
+        return HubRepository(name, snapshot.name, sizes, snapshot)
 
 
 @contextmanager

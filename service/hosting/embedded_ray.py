@@ -10,7 +10,7 @@ import site
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -54,12 +54,25 @@ def embedded_ray(*, jobs: bool = False) -> Iterator[None]:
 
     `jobs` also starts the dashboard, which serves Ray Jobs. Ray's processes die with this one, however it ends.
     """
+    with prepared_ray(jobs=jobs) as connect:
+        connect()
+        yield
+
+
+@contextmanager
+def prepared_ray(*, jobs: bool = False, rank_modules: Sequence[str] = RANK_MODULES) -> Iterator[Callable[[], None]]:
+    """`embedded_ray` in two steps: it gives the function that connects. Meanwhile `rank_modules` are imported."""
     with ExitStack() as stack:
         if address := external_address():
-            _join(address, stack)
-        else:
-            _start(jobs, stack)
-        yield
+            yield functools.partial(_join, address, stack)
+            return
+        parent = tempfile.gettempdir()
+        folder = Path(tempfile.mkdtemp(prefix="pissa-", dir=parent if len(parent) <= MAX_TEMP_PATH else "/tmp"))
+        stack.enter_context(start_reaper(folder))
+        stack.enter_context(_environment(_local_settings()))
+        home = _private_home(folder / "home")
+        python = _start_fork_servers(folder, home, jobs, rank_modules, stack)
+        yield functools.partial(_start, folder, home, jobs, python, stack)
 
 
 def _join(address: str, stack: ExitStack) -> None:
@@ -74,19 +87,23 @@ def _join(address: str, stack: ExitStack) -> None:
         raise UnavailableError(f"Cannot join the Ray cluster at RAY_ADDRESS={address}: {error}") from error
 
 
-def _start(jobs: bool, stack: ExitStack) -> None:
-    parent = tempfile.gettempdir()
-    folder = Path(tempfile.mkdtemp(prefix="pissa-", dir=parent if len(parent) <= MAX_TEMP_PATH else "/tmp"))
-    stack.enter_context(start_reaper(folder))
-    stack.enter_context(_environment(_local_settings()))
-    home = _private_home(folder / "home")
-    python = [sys.executable]
-    if sys.platform == "linux":  # the fork servers load while Ray starts
-        with _environment(home):
-            python = stack.enter_context(fork_server(folder / "workers.sock", SERVICE_MODULES if jobs else ()))
-            ranks = None if local_gpus() else stack.enter_context(fork_server(folder / RANKS_SOCKET, RANK_MODULES))
-        if ranks:
-            os.environ[RANK_EXECUTABLE] = shlex.join(ranks)
+def _start_fork_servers(
+    folder: Path, home: Mapping[str, str], jobs: bool, rank_modules: Sequence[str], stack: ExitStack
+) -> list[str]:
+    """Gives the command with which Ray is to start its workers."""
+    if sys.platform != "linux":
+        return [sys.executable]
+    with _environment(home):
+        ranks = None if local_gpus() else stack.enter_context(fork_server(folder / RANKS_SOCKET, rank_modules))
+        if ranks and not jobs:
+            return ranks  # the other workers are too few for a fork server of their own
+        workers = stack.enter_context(fork_server(folder / "workers.sock", SERVICE_MODULES if jobs else ()))
+    if ranks:
+        os.environ[RANK_EXECUTABLE] = shlex.join(ranks)
+    return workers
+
+
+def _start(folder: Path, home: Mapping[str, str], jobs: bool, python: list[str], stack: ExitStack) -> None:
     import ray
 
     ray_internals.check_ray()
