@@ -2,14 +2,12 @@
 
 import copy
 import functools
-import itertools
+import io
 import os
 import re
 import secrets
 import time
-from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +16,6 @@ from pissa_serve.clients.errors import InvalidRequestError, NotFoundError, Pissa
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
-    from mypy_boto3_s3.type_defs import CompletedPartTypeDef
 
 PART_BYTES = 16 * 2**20
 """Parts are equal, as some stores demand. With S3's 10,000 parts, an object can have 156 GiB."""
@@ -97,57 +94,18 @@ class S3Store(ObjectStore):
             raise StorageError(f"Cannot read {self.url(key)}: the download stalled or broke off {ATTEMPTS} times.")
 
     def _write(self, key: str, chunks: Iterable[Bytes]) -> None:
-        parts = _equal_parts(chunks)
-        first = next(parts, bytearray())
-        if len(first) < PART_BYTES:
-            with self._request("write", key) as client:
-                client.put_object(Bucket=self._bucket, Key=self._key(key), Body=bytes(first))
-            return
-        parts = itertools.chain(iter([first]), parts)
-        del first  # so that it is freed once it is sent
-        token = secrets.token_hex(8)
-        with self._upload(key, token) as upload:
-            self._complete(key, upload, token, self._send_parts(key, upload, parts))
+        from boto3.s3.transfer import TransferConfig
 
-    @contextmanager
-    def _upload(self, key: str, token: str) -> Iterator[str]:
-        with self._request("write", key) as client:
-            answer = client.create_multipart_upload(Bucket=self._bucket, Key=self._key(key), Metadata={"upload": token})
-        try:
-            yield answer["UploadId"]
-        except BaseException:
-            with suppress(PissaError):
-                self._abort(key, answer["UploadId"])
-            raise
-
-    def _send_parts(self, key: str, upload: str, parts: Iterator[bytearray]) -> "tuple[CompletedPartTypeDef, ...]":
-        def send(number: int, part: Any) -> "CompletedPartTypeDef":
-            with self._request("write", key) as client:
-                answer = client.upload_part(
-                    Bucket=self._bucket, Key=self._key(key), UploadId=upload, PartNumber=number, Body=part
-                )
-            return {"PartNumber": number, "ETag": answer["ETag"]}
-
-        sent = []
-        sending: deque[Future[CompletedPartTypeDef]] = deque()
-        with ThreadPoolExecutor(PARTS_IN_FLIGHT) as pool:
-            for number, part in enumerate(parts, 1):
-                if len(sending) == PARTS_IN_FLIGHT:
-                    sent.append(sending.popleft().result())
-                sending.append(pool.submit(send, number, part))
-            return (*sent, *(future.result() for future in sending))
-
-    def _complete(self, key: str, upload: str, token: str, parts: "tuple[CompletedPartTypeDef, ...]") -> None:
+        config = TransferConfig(PART_BYTES, PARTS_IN_FLIGHT, PART_BYTES, preferred_transfer_client="classic")
+        config.max_in_memory_upload_chunks = PARTS_IN_FLIGHT
+        token, file = secrets.token_hex(8), io.BufferedReader(_ChunkFile(chunks))
         try:
             with self._request("write", key) as client:
-                client.complete_multipart_upload(
-                    Bucket=self._bucket, Key=self._key(key), UploadId=upload, MultipartUpload={"Parts": parts}
-                )
+                client.upload_fileobj(file, self._bucket, self._key(key), {"Metadata": {"upload": token}}, None, config)
         except StorageError:
-            # A retry is refused if only the answer to the first attempt was lost.
+            # A retry is refused if only the answer to the first attempt to complete the upload was lost.
             with suppress(PissaError), self._request("read", key) as client:
-                stored = client.head_object(Bucket=self._bucket, Key=self._key(key))["Metadata"]
-                if token in stored.values():
+                if token in client.head_object(Bucket=self._bucket, Key=self._key(key))["Metadata"].values():
                     return
             raise
 
@@ -226,16 +184,18 @@ class S3Store(ObjectStore):
             raise StorageError(f"Cannot {verb} {url}: {error}") from None
 
 
-def _equal_parts(chunks: Iterable[Bytes]) -> Iterator[bytearray]:
-    part = bytearray()
-    for chunk in chunks:
-        rest = memoryview(chunk)
-        while rest:
-            room = PART_BYTES - len(part)
-            part += rest[:room]
-            rest = rest[room:]
-            if len(part) == PART_BYTES:
-                yield part
-                part = bytearray()
-    if part:
-        yield part
+class _ChunkFile(io.RawIOBase):
+    """Chunks as the file that boto3 reads."""
+
+    def __init__(self, chunks: Iterable[Bytes]) -> None:
+        self._chunks = (memoryview(chunk) for chunk in chunks if len(chunk))
+        self._rest = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        rest = self._rest or next(self._chunks, memoryview(b""))
+        size = min(len(buffer), len(rest))
+        buffer[:size], self._rest = rest[:size], rest[size:]
+        return size
