@@ -10,11 +10,12 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from pissa_serve.actors.distributed.rank_call import RankCall
 from pissa_serve.actors.formats.source import resolve_source
 from pissa_serve.actors.kernels.cpu_products import EMULATED
 from pissa_serve.actors.models.families import read_architecture
 from pissa_serve.actors.sampling.orders import SampleWork
-from pissa_serve.actors.training.calls import BeginSave, Poll, RankCall, RunPass, RunSampling
+from pissa_serve.actors.training.calls import BeginSave, Poll, RunPass, RunSampling
 from pissa_serve.actors.training.orders import PassWork, TrainerSettings
 from pissa_serve.actors.training.trainer import Trainer
 from pissa_serve.clients.errors import PissaError

@@ -17,6 +17,7 @@ import psutil
 import ray
 
 from pissa_serve.actors.distributed.memory import is_out_of_memory
+from pissa_serve.actors.distributed.rank_call import RankCall
 from pissa_serve.actors.distributed.rank_reports import take_reports
 from pissa_serve.actors.launch.gpu_environment import prepare_gpu
 from pissa_serve.actors.launch.machine import interface_with, usable_cores
@@ -86,9 +87,9 @@ class RankActor:
 
         return self._attempt(build)
 
-    def call(self, method: str, args: tuple[Any, ...]) -> Any:
+    def call(self, call: RankCall[Any]) -> Any:
         take_reports()  # those of an earlier call that nobody listened to
-        return self._attempt(lambda: getattr(self._worker, method)(*args))
+        return self._attempt(lambda: self._worker.handle(call))
 
     def handle(self, message: bytes) -> bytes | Failure | None:
         """The first rank's reply. Both come pickled, because Ray passes bytes on without looking into them."""

@@ -9,9 +9,10 @@ from typing import Any, Self, TypeVar
 import ray
 from ray.exceptions import RayError
 
+from pissa_serve.actors.distributed.rank_call import RankCall
 from pissa_serve.actors.launch.rank_actor import Failure, RankActor
 from pissa_serve.actors.launch.reservation import Reservation
-from pissa_serve.actors.training.calls import RankCall, Reply
+from pissa_serve.actors.training.calls import Reply
 from pissa_serve.clients.errors import JobCancelledError, PissaError, RankError
 from pissa_serve.clients.schemas.pools import RankInfo
 
@@ -65,13 +66,13 @@ class RankGroup:
 
     def call(
         self,
-        method: str,
-        *args: Any,
+        call: RankCall[Result],
+        *,
         on_progress: Callable[[int, Any], None] | None = None,
         cancelled: Callable[[], bool] | None = None,
         timeout: float | None = None,
-    ) -> list[Any]:
-        """Call a method of every rank's worker with the same arguments and return the results in rank order.
+    ) -> list[Result]:
+        """Give the message to every rank's `worker.handle`, and return the results in rank order.
 
         `on_progress(rank, value)` receives what ranks pass to `rank_reports.report_progress`. A true `cancelled()`
         raises JobCancelledError, and `timeout` seconds RankError. Any error closes the group, except a PissaError
@@ -79,11 +80,11 @@ class RankGroup:
         """
         if self.closed:
             raise RankError("The ranks have been stopped.")
-        calls = [actor.call.remote(method, args) for actor in self._actors]
+        calls = [actor.call.remote(call) for actor in self._actors]
         return self._gather(calls, cancelled, _deadline(timeout), on_progress)
 
     def send(self, call: RankCall[Result], *, timeout: float | None) -> Reply[Result]:
-        """Give the message to every rank's `worker.handle`, and return the first one's reply. Fails as `call` does."""
+        """A quicker `call` for a pool's many short ones, which returns only the first rank's reply."""
         if self.closed:
             raise RankError("The ranks have been stopped.")
         deadline, message = _deadline(timeout), pickle.dumps(call, pickle.HIGHEST_PROTOCOL)

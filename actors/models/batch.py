@@ -87,7 +87,8 @@ def pack_column(
 
 def positions_in(lengths: NDArray[np.int64]) -> NDArray[np.int64]:
     """Each token's place within its sequence."""
-    return np.arange(lengths.sum(), dtype=np.int64) - (lengths.cumsum() - lengths).repeat(lengths)
+    starts: NDArray[np.int64] = (lengths.cumsum() - lengths).repeat(lengths)
+    return np.arange(len(starts), dtype=np.int64) - starts
 
 
 def rows_by_owner(owned_by: Sequence[int], lengths: Sequence[int], owners: int, device: torch.device) -> RowGroups:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from pissa_serve.actors.distributed.rank_call import RankCall, Result
 from pissa_serve.actors.pissa.plan import InitPlan
 from pissa_serve.actors.pissa.stages import Cancelled, produce
 from pissa_serve.actors.pissa.worker import InitWorker
@@ -27,7 +28,7 @@ def run_distributed(plan: InitPlan, *, on_progress: Callable[[Progress], None] =
         _broadcast(manifest)
         return manifest
     while not isinstance(order := _broadcast(None), Manifest):
-        ranks.obey(*order)
+        ranks.obey(order)
     return order
 
 
@@ -36,15 +37,17 @@ class _LockstepRanks:
         self._plan = plan
         self._worker: InitWorker | None = None
 
-    def call(self, method: str, *args: Any, on_progress: Callable[[int, Any], None], cancelled: Cancelled) -> list[Any]:
+    def call(
+        self, call: RankCall[Result], *, on_progress: Callable[[int, Any], None], cancelled: Cancelled
+    ) -> list[Result]:
         """The directing rank is busy during a call, so progress and a lost claim show only between calls."""
-        _broadcast((method, args))
-        return self.obey(method, args)
+        _broadcast(call)
+        return self.obey(call)
 
-    def obey(self, method: str, args: tuple[Any, ...]) -> list[Any]:
+    def obey(self, call: RankCall[Result]) -> list[Result]:
         self._worker = self._worker or InitWorker(self._plan)
         results: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(results, getattr(self._worker, method)(*args))
+        dist.all_gather_object(results, self._worker.handle(call))
         return results
 
 

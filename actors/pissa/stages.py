@@ -5,6 +5,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from typing import Any, Protocol
 
+from pissa_serve.actors.distributed.rank_call import RankCall, Result
+from pissa_serve.actors.pissa import calls
 from pissa_serve.actors.pissa.claim import Claim
 from pissa_serve.actors.pissa.destination import existing_artifact, published_answer, read_manifest
 from pissa_serve.actors.pissa.plan import InitPlan
@@ -28,8 +30,8 @@ class InitRanks(Protocol):
     """Ranks that each hold an InitWorker."""
 
     def call(
-        self, method: str, *args: Any, on_progress: Callable[[int, Any], None], cancelled: Cancelled
-    ) -> list[Any]: ...
+        self, call: RankCall[Result], *, on_progress: Callable[[int, Any], None], cancelled: Cancelled
+    ) -> list[Result]: ...
 
 
 StartRanks = Callable[[Cancelled], AbstractContextManager[InitRanks]]
@@ -108,37 +110,36 @@ class _Run:
         finished = self._reusable(ranks)
         if plan.source.revision:
             self._enter("downloading")
-        self._call(ranks, "fetch")
+        self._call(ranks, calls.FetchSource())
 
         shards = {key: len(task.projections) for key, task in plan.shard_keys().items() if key not in finished}
         self._enter("decomposing", len(plan.projections), sum(shards.values()))
-        self._call(ranks, "decompose", set(shards))
+        self._call(ranks, calls.Decompose(set(shards)))
 
         sizes = plan.weight_sizes()
         files = {key: size for key, size in sizes.items() if key not in finished}
         self._enter("writing", sum(sizes.values()), sum(files.values()))
-        self._call(ranks, "write", deal(files, plan.layout.ranks))
+        self._call(ranks, calls.WriteFiles(deal(files, plan.layout.ranks)))
 
         if not plan.settings.verify:
             return None
         self._enter("verifying")
-        verification: Verification = self._call(ranks, "verify")[0]
-        return verification
+        return self._call(ranks, calls.Verify())[0]
 
     def _reusable(self, ranks: InitRanks) -> set[str]:
         """An earlier run's files that are still whole."""
         receipted = self._workspace.receipted()
-        finished = receipted.difference(*self._call(ranks, "find_damaged", receipted))
+        finished = receipted.difference(*self._call(ranks, calls.FindDamaged(receipted)))
         if not finished >= (shards := self._plan.shard_keys().keys()):
             finished &= shards  # factors that are solved again may differ in their last bits from those subtracted
         self._workspace.drop(receipted - finished)
         return finished
 
-    def _call(self, ranks: InitRanks, method: str, *args: Any) -> list[Any]:
+    def _call(self, ranks: InitRanks, call: RankCall[Result]) -> list[Result]:
         def advance(_: int, amount: int) -> None:
             self._report(self._progress.done + amount)
 
-        results = ranks.call(method, *args, on_progress=advance, cancelled=self._cancelled)
+        results = ranks.call(call, on_progress=advance, cancelled=self._cancelled)
         if self._progress.done < self._progress.total:
             self._report(self._progress.total)
         return results

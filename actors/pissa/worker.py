@@ -1,17 +1,19 @@
 """What one rank of an init job does. It needs `torch.distributed` and no Ray."""
 
 from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 
+from pissa_serve.actors.distributed.rank_call import RankCall
 from pissa_serve.actors.distributed.rank_reports import report_progress
 from pissa_serve.actors.formats.checkpoint import ShardReader
 from pissa_serve.actors.formats.model_writer import write_model_file
 from pissa_serve.actors.formats.peft_format import AdapterReader, write_adapter_weights
 from pissa_serve.actors.formats.tensor_files import read_header
 from pissa_serve.actors.formats.tensor_reader import TensorReader
+from pissa_serve.actors.pissa import calls
 from pissa_serve.actors.pissa.decompose import Decomposer
 from pissa_serve.actors.pissa.plan import ADAPTER, ADAPTER_KEY, CHECKPOINT, RESIDUAL, InitPlan
 from pissa_serve.actors.pissa.verify import Probe, verify
@@ -26,8 +28,6 @@ if TYPE_CHECKING:
 
 
 class InitWorker:
-    """Every rank gets the same calls, in the order of these methods."""
-
     def __init__(self, plan: InitPlan) -> None:
         self._plan = plan
         self._rank = dist.get_rank()
@@ -48,16 +48,29 @@ class InitWorker:
 
             self._groups = join(plan.layout)
 
-    def fetch(self) -> None:
+    def handle(self, call: RankCall[Any]) -> Any:
+        match call:
+            case calls.FindDamaged():
+                return self._find_damaged(call.keys)
+            case calls.FetchSource():
+                return self._fetch()
+            case calls.Decompose():
+                return self._decompose(call.keys)
+            case calls.WriteFiles():
+                return self._write(call.owners)
+            case calls.Verify():
+                return self._verify()
+        raise TypeError(f"An init job's rank does not take {type(call).__name__}.")
+
+    def _fetch(self) -> None:
         self._weights = TensorReader(self._plan.source.fetch(self._rank), self._plan.source.tensors)
 
-    def find_damaged(self, keys: Collection[str]) -> list[str]:
-        """Of this rank's share of an earlier run's files, those that no longer match their receipts."""
+    def _find_damaged(self, keys: Collection[str]) -> list[str]:
         return [
             key for key in sorted(keys)[self._rank :: self._plan.layout.ranks] if not self._workspace.is_intact(key)
         ]
 
-    def decompose(self, keys: Collection[str]) -> None:
+    def _decompose(self, keys: Collection[str]) -> None:
         """All ranks go through the tasks in one order, so teams that overlap cannot wait for each other for ever."""
         for key, task in self._plan.shard_keys().items():
             if key not in keys or self._rank not in task.team:
@@ -69,7 +82,7 @@ class InitWorker:
             if receipt := decomposer.run(task, self._store.at(CHECKPOINT)):
                 self._workspace.add_receipt(key, receipt)
 
-    def write(self, owners: Mapping[str, int]) -> None:
+    def _write(self, owners: Mapping[str, int]) -> None:
         plan = self._plan
         shards = {task.shard: [p.name for p in task.projections] for task in plan.tasks}
         factors = ShardReader(self._store.at(CHECKPOINT), plan.settings, shards).read
@@ -86,7 +99,7 @@ class InitWorker:
                 )
             self._workspace.add_receipt(key, FileReceipt(file=record, digests=digests))
 
-    def verify(self) -> Verification | None:
+    def _verify(self) -> Verification | None:
         """transformers runs on the first rank alone, and the others return None."""
         plan = self._plan
         if self._groups is None and self._rank:

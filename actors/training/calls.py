@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from pissa_serve.actors.adapters.spec import AdapterSpec, Origin
+from pissa_serve.actors.distributed.rank_call import RankCall
 from pissa_serve.actors.formats.checkpoint_index import CheckpointIndex
 from pissa_serve.actors.sampling.orders import SampleWork
 from pissa_serve.actors.training.orders import PassWork, StoreStatus
@@ -18,10 +19,6 @@ from pissa_serve.clients.schemas.sampling import SampleResult
 from pissa_serve.clients.schemas.training import AdamSettings, StepResult
 
 Result = TypeVar("Result")
-
-
-class RankCall(Generic[Result]):
-    """Every rank gets every call, in the same order."""
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from pissa_serve.actors.adapters.store import AdapterStore
 from pissa_serve.actors.adapters.transfers import Transfers
 from pissa_serve.actors.distributed.agreement import from_all_ranks
 from pissa_serve.actors.distributed.memory import keep_freed_memory
+from pissa_serve.actors.distributed.rank_call import RankCall
 from pissa_serve.actors.formats.fingerprint import fingerprint, tensor_digests
 from pissa_serve.actors.formats.source import ModelSource
 from pissa_serve.actors.formats.tensor_reader import TensorReader
@@ -29,7 +30,7 @@ from pissa_serve.actors.sampling.stopping import StopRules
 from pissa_serve.actors.storage.store import open_store
 from pissa_serve.actors.training import calls
 from pissa_serve.actors.training.budgets import choose_budgets
-from pissa_serve.actors.training.calls import News, Passed, RankCall, Reply
+from pissa_serve.actors.training.calls import News, Passed, Reply
 from pissa_serve.actors.training.orders import PassWork, StoreStatus, TrainerSettings
 from pissa_serve.actors.training.passes import run_pass
 from pissa_serve.clients.errors import InvalidRequestError, PissaError
@@ -77,8 +78,13 @@ class Trainer:
         except PissaError as refusal:
             result = refusal
         self._transfers.settle()
-        ended = self._creator.ended, self.store.fetched, self._saver.ended, self.store.ledger.moved
-        news = News(*map(_taken, ended), can_swap=self.store.can_swap)
+        news = News(
+            created=_taken(self._creator.ended),
+            fetched=_taken(self.store.fetched),
+            saved=_taken(self._saver.ended),
+            moved=_taken(self.store.ledger.moved),
+            can_swap=self.store.can_swap,
+        )
         return Reply(result, news)
 
     def status(self) -> StoreStatus:

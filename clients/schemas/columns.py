@@ -108,7 +108,7 @@ class Columns(Schema):
         offsets = array("i", [offset - first for offset in self.starts[start : stop + 1]])
         span = slice(first * ITEM_BYTES, last * ITEM_BYTES)
         columns = {name: getattr(self, name) and getattr(self, name)[span] for name in (*ID_COLUMNS, *FLOAT_COLUMNS)}
-        return self.model_construct(offsets=offsets.tobytes(), **columns)
+        return type(self).model_construct(offsets=offsets.tobytes(), **columns)
 
     @model_validator(mode="after")
     def _check_sizes(self) -> Self:

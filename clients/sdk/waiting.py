@@ -51,10 +51,10 @@ def look(transport: Blocking | Awaiting, tickets: Sequence[Ticket], seconds: flo
     others = uncollected.unwatched(max(0, FUTURES_PER_LOOK - len(tickets)))
     asked = {ticket.id: ticket for ticket in (*tickets, *others)}
     wait = max(0, min(seconds, MAX_WAIT_SECONDS, (transport.http.timeout.read or math.inf) / 2))
-    options = {"json": {"ids": list(asked), "wait": round(wait, 3)}, "headers": {"Accept": BINARY}}
+    body, headers = {"ids": list(asked), "wait": round(wait, 3)}, {"Accept": BINARY}
     try:
         with uncollected.watching(others):
-            response = yield from send(transport, "POST", "/v1/futures/wait", protocol=2, **options)
+            response = yield from send(transport, "POST", "/v1/futures/wait", protocol=2, json=body, headers=headers)
         news = parse_binary(_News, response)
     except PissaError as error:
         for ticket in tickets:

@@ -118,7 +118,8 @@ class Futures:
                 self._watch.remember(request)
 
     async def _with_results(self, waited: Waited) -> Waited:
-        chosen, size = [], 0
+        chosen: list[FutureState] = []
+        size = 0
         for request in waited.ended:
             size += request.result_bytes
             if chosen and size > ANSWER_BYTES:

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import TypeVar
 
+from pissa_serve.actors.distributed.rank_call import RankCall
 from pissa_serve.actors.launch.placement import group_sizes
 from pissa_serve.actors.launch.rank_group import RankGroup
 from pissa_serve.actors.launch.reservation import release_lasting
 from pissa_serve.actors.storage.store import open_store
-from pissa_serve.actors.training.calls import BeginCreate, Describe, News, RankCall, Reply
+from pissa_serve.actors.training.calls import BeginCreate, Describe, News, Reply
 from pissa_serve.clients.errors import PissaError
 from pissa_serve.clients.schemas.pools import RankInfo
 from pissa_serve.service.base.pool_plan import PoolPlan, trainer_settings

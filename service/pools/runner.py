@@ -6,8 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
+from pissa_serve.actors.distributed.rank_call import RankCall
 from pissa_serve.actors.storage.store import open_store
-from pissa_serve.actors.training.calls import BeginCreate, BeginFetch, Delete, Poll, RankCall, RunPass
+from pissa_serve.actors.training.calls import BeginCreate, BeginFetch, Delete, Poll, RunPass
 from pissa_serve.clients.errors import PissaError, RankMemoryError
 from pissa_serve.service.base.logs import logger
 from pissa_serve.service.base.pool_plan import PoolPlan

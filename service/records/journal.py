@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from sqlalchemy import ColumnElement, Row, Select, exists, select, update
 from sqlalchemy.exc import OperationalError
@@ -23,6 +23,8 @@ from pissa_serve.service.records.views import adapter_info, checkpoint_info
 BATCH = 500
 """Ids in one query."""
 Result = TypeVar("Result")
+Query: TypeAlias = "Select[*tuple[Any, ...]]"
+AnyRow: TypeAlias = "Row[*tuple[Any, ...]]"
 _OPEN = RequestRow.status.in_(("queued", "cancelled"))
 _LOGGED = select(
     *(getattr(RequestRow, name) for name in ("id", "tenant", "adapter", "seq", "kind", "tokens", "status", "replay")),
@@ -164,11 +166,11 @@ class Journal:
 
         self._publish(self._retried(write_all, lock=request.tenant))
 
-    def _among(self, query: Select[Any], column: Any, ids: Sequence[str]) -> list[Row[Any]]:
+    def _among(self, query: Query, column: Any, ids: Sequence[str]) -> list[AnyRow]:
         batches = (ids[start : start + BATCH] for start in range(0, len(ids), BATCH))
         return [row for batch in batches for row in self._rows(query.where(column.in_(batch)))]
 
-    def _rows(self, query: Select[Any]) -> Sequence[Row[Any]]:
+    def _rows(self, query: Query) -> Sequence[AnyRow]:
         return self._retried(lambda session: session.connection().execute(query).all())
 
     def _retried(self, action: Callable[[Session], Result], lock: str = "") -> Result:
@@ -200,8 +202,8 @@ def end_adapter(session: Session, adapter_id: str, model: str, error: PissaError
     return ids
 
 
-def _logged(row: Row[Any]) -> Logged:
-    values = row._asdict() | {"adapter": row.adapter or "", "seq": row.seq or 0}
+def _logged(row: AnyRow) -> Logged:
+    values: dict[str, Any] = row._asdict() | {"adapter": row.adapter or "", "seq": row.seq or 0}
     status = values.pop("status")
     return Logged(**values, cancelled=status == "cancelled", failed=status == "failed")
 

@@ -1,9 +1,9 @@
 """The log as the API reads it, and the cancelling of a request."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, Row, bindparam, case, func, select, update
+from sqlalchemy import Connection, bindparam, case, func, select, update
 
 from pissa_serve.clients.errors import ConflictError, JobCancelledError, NotFoundError
 from pissa_serve.clients.schemas.futures import FutureStatus, Kind
@@ -51,7 +51,7 @@ _RESULTS = select(_REQUESTS.id, _REQUESTS.result).where(_REQUESTS.id.in_(bindpar
 
 def read(connection: Connection, principal: Principal, ids: Collection[str]) -> dict[str, FutureState]:
     """Those that exist. Somebody else's cannot be told from one that does not."""
-    rows: Sequence[Row[Any]] = connection.execute(_LOGGED, {"ids": list(filter(plausible, ids))}).all()
+    rows = connection.execute(_LOGGED, {"ids": list(filter(plausible, ids))}).all()
     return {request.id: request for request in map(FutureState._make, rows) if request.visible_to(principal)}
 
 

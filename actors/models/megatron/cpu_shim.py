@@ -26,7 +26,7 @@ def install() -> None:
 
     # Megatron compiles small fusions, which on the CPU takes longer than they can ever save.
     real_compile = torch.compile
-    torch.compile = lambda function=None, **_: function or (lambda later: later)  # type: ignore[assignment, misc]
+    torch.compile = lambda function=None, **_: function or (lambda later: later)  # type: ignore[assignment]
     try:
         from megatron.core.tensor_parallel import layers, random
     finally:

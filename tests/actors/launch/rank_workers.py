@@ -9,8 +9,16 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from pissa_serve.actors.distributed.rank_call import RankCall
 from pissa_serve.actors.distributed.rank_reports import report_progress
 from pissa_serve.clients.errors import ModelError, StorageError
+
+
+class Method(RankCall):
+    """Names one of the worker's methods."""
+
+    def __init__(self, name, *arguments):
+        self.name, self.arguments = name, arguments
 
 
 class Worker:
@@ -18,6 +26,9 @@ class Worker:
         if offset < 0:
             raise ModelError("a negative offset")
         self.rank, self.offset = dist.get_rank(), offset
+
+    def handle(self, call):
+        return getattr(self, call.name)(*call.arguments)
 
     def total(self, device="cpu"):
         value = torch.tensor([self.rank + self.offset], device=device)

@@ -13,6 +13,7 @@ from pissa_serve.actors.launch.machine import cpu_quota, local_gpus, local_ranks
 from pissa_serve.actors.launch.rank_group import RankGroup
 from pissa_serve.actors.launch.reservation import available_ranks
 from pissa_serve.clients.errors import JobCancelledError, LayoutError, ModelError, RankError, StorageError
+from tests.actors.launch.rank_workers import Method
 from tests.ray_cluster import eventually, live_placement_groups
 
 WORKER = "tests.actors.launch.rank_workers:Worker"
@@ -26,8 +27,8 @@ def group(ray_cluster):
 
 
 def test_ranks_share_a_process_group_and_report_progress(group, tmp_path):
-    assert group.call("total") == [(0, 21), (1, 21)]
-    for rank in group.call("describe"):
+    assert group.call(Method("total")) == [(0, 21), (1, 21)]
+    for rank in group.call(Method("describe")):
         assert rank["threads"] == max(1, usable_cores() // 2)
         assert {ip.removeprefix("::ffff:") for ip in rank["listeners"]} <= {"127.0.0.1", "::1"}
         assert rank["home"] != Path.home()
@@ -40,25 +41,25 @@ def test_ranks_share_a_process_group_and_report_progress(group, tmp_path):
         heard[rank].append(value)
         (tmp_path / "gate").touch()  # the call ends only if a report arrives while it runs
 
-    group.call("count", str(tmp_path / "gate"), on_progress=listen)
+    group.call(Method("count", str(tmp_path / "gate")), on_progress=listen)
     assert heard == {0: ["first", "last"], 1: ["first", "last"]}
 
     with pytest.raises(ModelError, match="refused by all"):
-        group.call("refuse")
+        group.call(Method("refuse"))
     with pytest.raises(StorageError, match="Rank 1: the disk is full"):
-        group.call("store")
-    assert group.call("total") == [(0, 21), (1, 21)]
+        group.call(Method("store"))
+    assert group.call(Method("total")) == [(0, 21), (1, 21)]
     with pytest.raises(RankError, match="from rank 1"):
-        group.call("fail", "hang", timeout=2)
+        group.call(Method("fail", "hang"), timeout=2)
 
 
 def test_a_frozen_rank_is_found_in_a_call_without_a_deadline(group, monkeypatch):
     monkeypatch.setattr(rank_group, "FROZEN_SECONDS", 1)
-    frozen = psutil.Process(group.call("describe")[1]["pid"])
+    frozen = psutil.Process(group.call(Method("describe"))[1]["pid"])
     frozen.suspend()
     try:
         with pytest.raises(RankError, match="Rank 1 has shown no sign of life"):
-            group.call("total", on_progress=print)
+            group.call(Method("total"), on_progress=print)
     finally:
         with suppress(psutil.NoSuchProcess):
             frozen.kill()
@@ -73,18 +74,18 @@ def test_a_frozen_rank_is_found_in_a_call_without_a_deadline(group, monkeypatch)
     ],
 )
 def test_the_root_cause_is_raised_while_a_peer_waits_in_a_collective(group, how, kind, message):
-    pids = [rank["pid"] for rank in group.call("describe")]
+    pids = [rank["pid"] for rank in group.call(Method("describe"))]
     with pytest.raises(kind, match=message):
-        group.call("fail", how)
+        group.call(Method("fail", how))
     assert not live_placement_groups()
     eventually(lambda: not any(map(psutil.pid_exists, pids)))
     with pytest.raises(RankError, match="stopped"):
-        group.call("total")
+        group.call(Method("total"))
 
 
 @pytest.mark.skipif(local_gpus() > 0, reason="needs CPU ranks: set CUDA_VISIBLE_DEVICES=")
 def test_cpu_ranks_are_forks_that_draw_their_own_numbers_and_die_with_their_stand_in(group):
-    first, second = group.call("describe")
+    first, second = group.call(Method("describe"))
     assert (first["parent"], first["title"]) == ("pissa fork server", "ray::RankActor.call")
     assert first["draw"] != second["draw"]
     forks = [psutil.Process(rank["pid"]) for rank in (first, second)]
@@ -95,7 +96,7 @@ def test_cpu_ranks_are_forks_that_draw_their_own_numbers_and_die_with_their_stan
             child.kill()
     eventually(lambda: not any(fork.is_running() for fork in forks))
     with pytest.raises(RankError, match="died"):
-        group.call("total")
+        group.call(Method("total"))
 
 
 def test_a_failed_or_cancelled_start_frees_the_placement_group(ray_cluster):
@@ -115,7 +116,7 @@ def test_the_cluster_offers_its_real_size_and_refuses_what_never_fits(ray_cluste
 @pytest.mark.skipif(torch.cuda.device_count() < 1, reason="needs a GPU")
 def test_gpu_ranks_reduce_on_both_devices(ray_cluster):
     with RankGroup(1, WORKER, 3) as group:
-        assert group.call("total", "cuda") == group.call("total", "cpu") == [(0, 3)]
+        assert group.call(Method("total", "cuda")) == group.call(Method("total", "cpu")) == [(0, 3)]
 
 
 def test_the_caller_needs_no_torch():
