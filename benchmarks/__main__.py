@@ -26,6 +26,7 @@ BENCHMARKS = {
     "adapter_store": ["adapter_store"],
     "sampling": ["sampling"],
     "main_job": ["main_job"],
+    "service": ["service"],
     "chaos": ["chaos"],
     "load": ["load"],
     "finetuning": ["finetuning"],

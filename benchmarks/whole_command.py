@@ -47,10 +47,12 @@ def svd_loop(weights: list[torch.Tensor]) -> None:
         torch.linalg.svd(weight.float(), full_matrices=False)
 
 
-def compare(model: str, arguments: dict[str, list[str]], peer: str, run_peer: object) -> Iterator[list[object]]:
+def compare(
+    model: str, arguments: dict[str, list[str]], peer: str, run_peer: object, *, slow: bool = False
+) -> Iterator[list[object]]:
     stages = {name: {} for name in arguments}
     ours = {name: partial(command, [*INIT, *words, "--output"], stages[name]) for name, words in arguments.items()}
-    seconds = in_turns(ours | {peer: run_peer}, once=[peer])
+    seconds = in_turns(ours | {peer: run_peer}, 3, once=[peer]) if slow else in_turns(ours | {peer: run_peer}, 5)
     for name in arguments:
         parts = [f"{stage} {time:.1f}" for stage, time in stages[name].items() if time >= 0.05]
         beside = f"{peer}, {seconds[peer]:.1f} s"
@@ -66,7 +68,9 @@ def rows() -> Iterator[list[object]]:
         save_model(Path(folder), TWO_8B_LAYERS)
         weights = [w.clone() for name, w in load_file(f"{folder}/model.safetensors").items() if "_proj" in name]
         arguments = {"`--no-verify`": [folder, "--rank", "64", "--no-verify"]}
-        yield from compare("Two Qwen3-8B-shaped layers, r=64", arguments, "the SVD loop", partial(svd_loop, weights))
+        yield from compare(
+            "Two Qwen3-8B-shaped layers, r=64", arguments, "the SVD loop", partial(svd_loop, weights), slow=True
+        )
 
 
 if __name__ == "__main__":
