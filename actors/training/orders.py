@@ -73,7 +73,7 @@ def check_columns(columns: Columns, loss: Loss, vocab_size: int, max_sequence_to
     offsets = np.frombuffer(columns.offsets, "<i4")
     lengths = np.diff(offsets)
     if lengths.max() > max_sequence_tokens:
-        index = (lengths > max_sequence_tokens).argmax()
+        index = int((lengths > max_sequence_tokens).argmax())
         raise InvalidRequestError(
             f"Datum {index} has {lengths[index]:,} tokens. This pool takes at most {max_sequence_tokens:,}."
         )
@@ -85,7 +85,7 @@ def check_columns(columns: Columns, loss: Loss, vocab_size: int, max_sequence_to
     tokens, targets = np.frombuffer(columns.tokens, "<u4"), np.frombuffer(columns.targets, "<u4")
     if max(tokens.max(), targets.max()) >= vocab_size:
         index = first_datum((tokens >= vocab_size) | (targets >= vocab_size))
-        span = slice(*offsets[index : index + 2].tolist())
+        span = slice(offsets[index], offsets[index + 1])
         ids = np.concatenate((tokens[span], targets[span])).view("<i4")
         check_ids(f"Datum {index}", [int(ids.max())], vocab_size)
         raise InvalidRequestError(f"Datum {index} has the token {ids.min()}, but the vocabulary begins at 0.")

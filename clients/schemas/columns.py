@@ -100,7 +100,7 @@ class Columns(Schema):
         """In tokens."""
         return len(self.tokens) // ITEM_BYTES
 
-    def sequences(self, start: int, stop: int) -> Self:
+    def sequences(self, start: int, stop: int) -> "Columns":
         """These consecutive ones, as a batch of their own."""
         if (start, stop) == (0, len(self.lengths)):
             return self
@@ -108,7 +108,7 @@ class Columns(Schema):
         offsets = array("i", [offset - first for offset in self.starts[start : stop + 1]])
         span = slice(first * ITEM_BYTES, last * ITEM_BYTES)
         columns = {name: getattr(self, name) and getattr(self, name)[span] for name in (*ID_COLUMNS, *FLOAT_COLUMNS)}
-        return type(self).model_construct(offsets=offsets.tobytes(), **columns)
+        return Columns.model_construct(offsets=offsets.tobytes(), **columns)
 
     @model_validator(mode="after")
     def _check_sizes(self) -> Self:
