@@ -8,6 +8,7 @@ import re
 import secrets
 import time
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
@@ -94,13 +95,24 @@ class S3Store(ObjectStore):
             raise StorageError(f"Cannot read {self.url(key)}: the download stalled or broke off {ATTEMPTS} times.")
 
     def _write(self, key: str, chunks: Iterable[Bytes]) -> None:
+        """Making the chunks may take collectives and a GPU, so that stays on this thread. boto3 reads from a pipe."""
         from boto3.s3.transfer import TransferConfig
 
         config = TransferConfig(PART_BYTES, PARTS_IN_FLIGHT, PART_BYTES, preferred_transfer_client="classic")
         config.max_in_memory_upload_chunks = PARTS_IN_FLIGHT
-        token, file = secrets.token_hex(8), io.BufferedReader(_ChunkFile(chunks))
+        reading, writing = os.pipe()
+        source = _PipeEnd(reading)
+        with ThreadPoolExecutor(1) as thread:
+            upload = thread.submit(self._upload, key, source, config)
+            with suppress(BrokenPipeError), os.fdopen(writing, "wb") as pipe:  # broken: the upload has failed
+                pipe.writelines(chunks)
+                source.complete = True
+        upload.result()
+
+    def _upload(self, key: str, source: "_PipeEnd", config: Any) -> None:
+        token = secrets.token_hex(8)
         try:
-            with self._request("write", key) as client:
+            with io.BufferedReader(source) as file, self._request("write", key) as client:
                 client.upload_fileobj(file, self._bucket, self._key(key), {"Metadata": {"upload": token}}, None, config)
         except StorageError:
             # A retry is refused if only the answer to the first attempt to complete the upload was lost.
@@ -184,18 +196,12 @@ class S3Store(ObjectStore):
             raise StorageError(f"Cannot {verb} {url}: {error}") from None
 
 
-class _ChunkFile(io.RawIOBase):
-    """Chunks as the file that boto3 reads."""
+class _PipeEnd(io.FileIO):
+    """If the writer gives up, this raises in place of ending, so that no part of an object is ever stored."""
 
-    def __init__(self, chunks: Iterable[Bytes]) -> None:
-        self._chunks = (memoryview(chunk) for chunk in chunks if len(chunk))
-        self._rest = memoryview(b"")
-
-    def readable(self) -> bool:
-        return True
+    complete = False
 
     def readinto(self, buffer: Any) -> int:
-        rest = self._rest or next(self._chunks, memoryview(b""))
-        size = min(len(buffer), len(rest))
-        buffer[:size], self._rest = rest[:size], rest[size:]
-        return size
+        if not (size := super().readinto(buffer)) and not self.complete:
+            raise EOFError
+        return size or 0

@@ -3,6 +3,7 @@
 import hashlib
 import pickle
 import random
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -132,3 +133,15 @@ def test_a_lasting_fault_ends_the_upload(s3_bucket, s3_proxy, s3_client, fault, 
     with pytest.raises(StorageError, match=f"Cannot write {s3_bucket}/file.*{cause}"):
         store.put("file", LARGE)
     assert keys(store) == [] and not unfinished_uploads(s3_client, s3_bucket, ["file"])
+
+
+def test_a_stream_is_made_on_the_callers_thread(store):
+    """The producer solves, with collectives and on its current GPU, while it writes."""
+    store.write("threads", (threading.current_thread().name.encode() for _ in range(2)))
+    assert store.read("threads") == 2 * threading.current_thread().name.encode()
+
+
+def test_a_short_stream_that_fails_stores_nothing(store):
+    with pytest.raises(ZeroDivisionError):
+        store.write("file", (bytes(10 // divisor) for divisor in (1, 0)))
+    assert keys(store) == []
