@@ -33,6 +33,7 @@ def test_no_generated_request_gets_a_5xx(server, tmp_path):
     examples, seed = os.environ.get("FUZZ_EXAMPLES"), os.environ.get("FUZZ_SEED", "1")
     options = {
         "--include-path-regex": "^/v1/",
+        "--exclude-method": "PUT",  # a part is MessagePack, which it cannot write; test_binary.py tries those
         "--header": f"Authorization: Bearer {key}",
         "--checks": "not_a_server_error",
         "--phases": "coverage,fuzzing,stateful" if examples else "fuzzing",

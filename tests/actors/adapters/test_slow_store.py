@@ -112,24 +112,24 @@ def fetches(pool, arrives_in):
     expected = trained(pool, "a", "deleted", "needed", "other")
     for name in ("a", "deleted", "needed"):
         pool.evict(name)
-    with hanging("read_into", "spill"):
+    with hanging("read_into", "/spill/"):
         for name in ("a", "deleted", "other", "nobody"):
             pool.ask(BeginFetch(name))
         assert pool.heard["fetched"].pop("other") is None
         assert isinstance(pool.heard["fetched"].pop("nobody"), NotFoundError)
         pool.train("other", batch(2))
-        with hanging("delete", "spill"):
+        with hanging("delete", "/spill/"):
             pool.ask(Delete("deleted"))
         assert not pool.heard["fetched"] and pool.heard["moved"]["a"] == "storage"
     pool.hear("fetched", "a")
     assert pool.heard["moved"]["a"] == arrives_in
     assert_identical(pool.state("a"), expected)
 
-    with hanging("read_into", "spill", fault=StorageError("No answer.")):
+    with hanging("read_into", "/spill/", fault=StorageError("No answer.")):
         pool.ask(BeginFetch("needed"))
         with pytest.raises(StorageError, match="No answer"):
             pool.hear("fetched", "needed")
-    with hanging("read_into", "spill"):
+    with hanging("read_into", "/spill/"):
         pool.ask(BeginFetch("needed"))
     assert_identical(pool.state("needed"), expected)  # without waiting for the news
     pool.hear("fetched", "needed")
@@ -141,7 +141,7 @@ def fetches(pool, arrives_in):
 
 def spills_behind(pool, in_memory):
     expected = trained(pool, *(f"early {number}" for number in range(in_memory)))
-    with hanging("_write", "spill"):
+    with hanging("_write", "/spill/"):
         trained(pool, "late")
         assert pool.heard["moved"]["early 0"] == "storage" and not pool.can_swap
         pool.ask(BeginCreate("copy", SPEC, FromCheckpoint(pool.save("late"))))
@@ -157,7 +157,7 @@ def spills_behind(pool, in_memory):
 
     pool.store.spills.flush()
     with mock.patch.object(spills, "RETRY_SECONDS", 0.01):
-        with hanging("_write", "spill", fault=StorageError("The disk is full.")):
+        with hanging("_write", "/spill/", fault=StorageError("The disk is full.")):
             pool.create("one more", SPEC)
             pool.ask(Poll(0.1))
             assert not pool.can_swap

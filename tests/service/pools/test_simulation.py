@@ -117,5 +117,5 @@ def test_a_drained_pool_leaves_nothing_of_its_adapters_to_replay(seed):
     begin_draining(world.pool, world.now)
     world.until(lambda: is_drained(world.pool))
     for queue in world.pool.queues.values():
-        if queue.id in world.pool.copies:
+        if (copy := world.pool.copies.get(queue.id)) and copy.stage == "ready":  # not a load that has no answer yet
             assert all(logged.seq > queue.applied for logged in world.log.to_replay(queue.id))

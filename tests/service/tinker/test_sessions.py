@@ -65,6 +65,7 @@ def test_every_route_needs_a_key_and_shows_nothing_of_another_tenant(user, serve
             ],
             "/asample": [{"sampling_session_id": sampler, "seq_id": 0, **prompt}],
             "/retrieve_future": [{"request_id": future}],
+            "/cancel_future": [{"request_id": future}],
             "/get_info": [{"model_id": run}],
             "/weights_info": [{"tinker_path": state}],
         }
