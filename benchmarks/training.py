@@ -59,7 +59,7 @@ def on_a_server(dtype: str) -> Iterator[Tenants]:
             adapters = [client.create_adapter(SMOLLM2, rank=RANK, init=init) for _ in range(count)]
 
             def step(data: list[Datum]) -> None:
-                results = client.results([adapter.train_step(data, learning_rate=RATE) for adapter in adapters])
+                results = client.wait([adapter.train_step(data, learning_rate=RATE) for adapter in adapters])
                 assert all(result.loss > 0 and result.grad_norm > 0 for result in results)
 
             return step

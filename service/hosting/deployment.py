@@ -1,24 +1,28 @@
 """The API as a Ray Serve application."""
 
 import logging
+import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 import ray
 from ray import serve
 
-from pissa_serve.actors.launch.ray_internals import check_ray, confine_replica_listener
+from pissa_serve.actors.launch.ray_internals import check_ray, confine_replica_listener, session_folder
 from pissa_serve.clients.errors import UnavailableError
 from pissa_serve.service.base.logs import write_logs
 from pissa_serve.service.base.redaction import redact
 from pissa_serve.service.base.settings import Settings
+from pissa_serve.service.hosting.listener import handing_out, listen_while_running
 from pissa_serve.service.pools.coordinators import HEAD_NODE
 
 APPLICATION = "pissa"
 
 
-def api_application(settings: Settings) -> Any:
+def api_application(settings: Settings, listener_address: Path | None = None) -> Any:
+    """With an address, the replicas take connections from the socket that is handed out there."""
     check_ray()
 
     def build() -> Any:
@@ -26,7 +30,10 @@ def api_application(settings: Settings) -> Any:
 
         confine_replica_listener()
         write_logs(settings.data_dir / "logs", settings.log_days)
-        return build_app(settings)
+        app = build_app(settings)
+        if listener_address:
+            listen_while_running(app, listener_address, APPLICATION)
+        return app
 
     @serve.deployment(
         name="api",
@@ -46,19 +53,21 @@ def api_application(settings: Settings) -> Any:
 
 
 @contextmanager
-def deployed(settings: Settings) -> Iterator[None]:
+def deployed(settings: Settings, listener: socket.socket, external: bool) -> Iterator[None]:
     """Run the API on the connected Ray. It is gone before Ray stops, so that it blames no job for the shutdown."""
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
-    try:
-        serve.start(
-            proxy_location="HeadOnly",
-            http_options={"host": settings.host, "port": settings.port},
-            logging_config={"log_level": "WARNING"},
-        )
-        serve.run(api_application(settings), name=APPLICATION)
-    except (RuntimeError, ray.exceptions.RayError, serve.exceptions.RayServeException) as error:
-        raise UnavailableError(f"The API did not start: {redact(str(error))}") from error
-    try:
+    with ExitStack() as stack:
+        proxy: dict[str, Any] = {"proxy_location": "Disabled"}
+        if external:  # its head may be another machine
+            listener.close()
+            proxy = {"proxy_location": "HeadOnly", "http_options": {"host": settings.host, "port": settings.port}}
+        address = None if external else Path(session_folder(), "api.sock")
+        if address:
+            stack.enter_context(handing_out(listener, address))
+        try:
+            serve.start(**proxy, logging_config={"log_level": "WARNING"})
+            serve.run(api_application(settings, address), name=APPLICATION)
+        except (RuntimeError, ray.exceptions.RayError, serve.exceptions.RayServeException) as error:
+            raise UnavailableError(f"The API did not start: {redact(str(error))}") from error
+        stack.callback(serve.delete, APPLICATION)
         yield
-    finally:
-        serve.delete(APPLICATION)

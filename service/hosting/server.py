@@ -26,13 +26,13 @@ from pissa_serve.service.records.pools import PoolRecords
 def run_server(settings: Settings) -> None:
     """Serve until interrupted. Whatever can be refused is refused before Ray starts."""
     with ExitStack() as stack:
-        _check_port(settings.host, settings.port)
+        listener, external = stack.enter_context(_listen(settings.host, settings.port)), bool(external_address())
         stack.enter_context(data_folder.claim(settings.data_dir))
         write_logs(settings.data_dir / "logs", settings.log_days)
         settings, key_hint = _with_key(settings)
         open_store(settings.store_location).check_writable()
         plans = [plan_pool(request) for request in settings.pools]
-        for plan in () if external_address() else plans:
+        for plan in () if external else plans:
             check_local_fit(plan.facts.layout.ranks)
         database = Database(settings)
         stack.enter_context(database.claim())
@@ -51,7 +51,7 @@ def run_server(settings: Settings) -> None:
         from pissa_serve.service.jobs import dispatcher
 
         stack.callback(dispatcher.drain, JobRecords(settings, database))
-        stack.enter_context(deployed(settings))
+        stack.enter_context(deployed(settings, listener, external))
         for pool in [row for row in pools.all() if row.wanted and row.configured]:
             await_start(pool)
             print(f"The pool for {pool.name} is ready: {Layout(**pool.facts['layout'])}.", flush=True)
@@ -67,10 +67,10 @@ def run_server(settings: Settings) -> None:
             print("Stopping...", flush=True)
 
 
-def _check_port(host: str, port: int) -> None:
-    """Serve binds with SO_REUSEPORT, and so would silently share the port with another server."""
+def _listen(host: str, port: int) -> socket.socket:
+    """Also where Serve's proxy will, since that would silently share the port with another server."""
     try:
-        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, TypeError) as error:
         reason = str(getattr(error, "strerror", error)).partition(" (while")[0]
         raise InvalidRequestError(f"Cannot listen on port {port} of {host}: {reason}. See --port and --host.") from None
