@@ -1,7 +1,9 @@
 """Takes secrets out of text that tenants or log readers will see."""
 
+import functools
 import os
 import re
+import time
 
 _SECRET_NAME = re.compile(r"SECRET|TOKEN$|PASSWORD|API_KEY|ACCESS_KEY", re.IGNORECASE)
 _SECRET_SHAPE = re.compile(
@@ -20,8 +22,15 @@ def remember(secret: str) -> None:
 
 
 def redact(text: str) -> str:
-    secrets = _remembered | {value for name, value in os.environ.items() if _SECRET_NAME.search(name)}
+    names = _secret_names(len(os.environ), int(time.monotonic()))
+    secrets = _remembered | {os.environ.get(name, "") for name in names}
     for secret in sorted(secrets, key=len, reverse=True):  # one may be a part of another
         if len(secret) >= MIN_SECRET_LENGTH:
             text = text.replace(secret, "***")
     return _SECRET_SHAPE.sub("***", text)
+
+
+@functools.lru_cache(1)
+def _secret_names(variables: int, second: int) -> set[str]:
+    """The environment is searched again only when these change, since each request's log line comes here."""
+    return {name for name in os.environ if _SECRET_NAME.search(name)}
