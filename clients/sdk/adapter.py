@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import uuid
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -42,6 +43,8 @@ class Adapter(Connected[Transport]):
         self.id = adapter_id
         self._path = f"/v1/adapters/{segment(adapter_id)}"
         self._turn = asyncio.Lock()
+        self._lost_pass = False
+        """Whether a `forward_backward` since the last step has raised. The server may not know of it."""
 
     def __repr__(self) -> str:
         return f"Adapter({self.id!r})"
@@ -66,7 +69,7 @@ class Adapter(Connected[Transport]):
     ) -> Flow[Future[Transport, PassResult]]:
         """The loss and log-probabilities. With `reference` the adapter is off, which leaves the original model."""
         fields = {"loss": loss, "return_logprobs": return_logprobs, "reference": reference}
-        return self._submit_pass("/forward", ForwardBatch, data, fields, PassResult)
+        return self._in_turn(self._pass("/forward", ForwardBatch, data, fields, PassResult))
 
     @operation
     def forward_backward(
@@ -74,7 +77,7 @@ class Adapter(Connected[Transport]):
     ) -> Flow[Future[Transport, PassResult]]:
         """As `forward`, and the loss's gradient is added to the pending one."""
         fields = {"loss": loss, "return_logprobs": return_logprobs}
-        return self._submit_pass("/forward-backward", BatchRequest, data, fields, PassResult)
+        return self._in_turn(self._noting_loss(self._pass("/forward-backward", BatchRequest, data, fields, PassResult)))
 
     @operation
     def optim_step(
@@ -82,11 +85,13 @@ class Adapter(Connected[Transport]):
     ) -> Flow[Future[Transport, StepResult]]:
         """Apply the pending gradient with AdamW. `settings` are the other fields of AdamSettings.
 
-        If `strict`, and a pass since the last step has failed or was cancelled, it drops the gradient and fails.
+        If `strict`, and a pass since the last step was refused, failed or cancelled, it drops the gradient and fails.
         """
         request = validated(StepRequest, {"learning_rate": learning_rate, **settings, **given(strict=strict or None)})
         path, protocol = f"{self._path}/optim-step", 2 if strict else 1
-        return self._in_turn(submit(self._transport, "POST", path, request, StepResult, protocol))
+        return self._in_turn(
+            self._stepping(strict, submit(self._transport, "POST", path, request, StepResult, protocol))
+        )
 
     @operation
     def train_step(
@@ -103,7 +108,9 @@ class Adapter(Connected[Transport]):
         """`forward_backward` and `optim_step` as one request, all or nothing."""
         step = validated(StepRequest, {"learning_rate": learning_rate, "strict": strict, **settings})
         fields = {"loss": loss, "return_logprobs": return_logprobs, **dict(step)}
-        return self._submit_pass("/train-step", TrainStepBatch, data, fields, TrainStepResult)
+        return self._in_turn(
+            self._stepping(strict, self._pass("/train-step", TrainStepBatch, data, fields, TrainStepResult))
+        )
 
     @operation
     def save(self, /, name: str | None = None, **settings: Any) -> Flow[Future[Transport, CheckpointInfo]]:
@@ -163,11 +170,26 @@ class Adapter(Connected[Transport]):
     ) -> Flow[Future[Transport, Item]]:
         return self._in_turn(submit(self._transport, method, self._path + route, request, result))
 
-    def _submit_pass(
+    def _pass(
         self, route: str, schema: type[BatchRequest], data: Batch, fields: dict[str, Any], result: type[Item]
     ) -> Flow[Future[Transport, Item]]:
         request = validated(schema, {"columns": as_columns(data), **fields})
-        return self._in_turn(submit_batch(self._transport, self._path + route, request, result))
+        return (yield from submit_batch(self._transport, self._path + route, request, result))
+
+    def _noting_loss(self, submission: Flow[Future[Transport, Item]]) -> Flow[Future[Transport, Item]]:
+        try:
+            return (yield from submission)
+        except BaseException:
+            self._lost_pass = True
+            raise
+
+    def _stepping(self, strict: bool, submission: Flow[Future[Transport, Item]]) -> Flow[Future[Transport, Item]]:
+        if strict and self._lost_pass:
+            headers, route = {"Idempotency-Key": uuid.uuid4().hex}, f"{self._path}/missing-pass"
+            yield from send(self._transport, "POST", route, headers=headers, patient=True, protocol=2)
+        future = yield from submission
+        self._lost_pass = False
+        return future
 
     def _in_turn(self, submission: Flow[Future[Transport, Item]]) -> Flow[Future[Transport, Item]]:
         """Coroutines that run at once, as under `gather`, are sent in the order in which they started."""

@@ -75,5 +75,6 @@ def _await_news(transport: Blocking | Awaiting, tickets: Sequence[Ticket], secon
         return
     for ticket in tickets:
         ticket.trouble = None
-    limit = None if math.isinf(seconds) else seconds
+    # It is cut off at its limit, even in the middle of an answer, so it leaves time for a look of one's own.
+    limit = None if math.isinf(seconds) else seconds - SHARED_FROM_SECONDS / 2
     yield transport.shared_waits.wait(tickets, limit, lambda group: transport.run(look(transport, group, math.inf)))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pissa_serve.clients.errors import InvalidRequestError, TooLargeError
+from pissa_serve.clients.errors import InvalidRequestError, TooLargeError, TooManyRequestsError
 from pissa_serve.clients.schemas.columns import FLOAT_COLUMNS, ID_COLUMNS, ITEM_BYTES, Columns, Parts
 from pissa_serve.clients.schemas.training import MAX_SEQUENCES
 from pissa_serve.service.base.principal import Principal
@@ -12,8 +12,8 @@ from pissa_serve.service.base.settings import Settings
 from pissa_serve.service.records import parts
 from pissa_serve.service.records.database import Database
 
-MAX_BATCH_BYTES = 900 * 10**6
-"""Neither database takes a value of a gigabyte."""
+MAX_BATCH_BYTES = 500 * 10**6
+"""PostgreSQL returns no value of 512 MiB, and SQLite takes no row of a gigabyte, the result included."""
 _ONE = np.float32(1).tobytes()
 
 
@@ -34,6 +34,18 @@ class UploadedBatches:
         except TooLargeError:
             self.drop(principal, batch)
             raise
+        except TooManyRequestsError:
+            self.keep_waiting(principal, batch)
+            raise
+
+    def check_room(self, principal: Principal, batch: str) -> None:
+        """Refuse a pass for a full queue before its parts are read."""
+        with self._database.connection() as connection:
+            parts.check_room_to_queue(connection, self._settings, principal.tenant, batch)
+
+    def keep_waiting(self, principal: Principal, batch: str) -> None:
+        with self._database.locked(principal.tenant) as session:
+            parts.make_way(session.connection(), principal.tenant, batch)
 
     def drop(self, principal: Principal, batch: str) -> None:
         with self._database.connection() as connection:

@@ -1,5 +1,6 @@
 """Accepts passes and steps. A call has recorded the request when it returns, and `Futures` gives the outcome."""
 
+import asyncio
 from collections.abc import Callable
 from typing import Any
 
@@ -21,19 +22,23 @@ from pissa_serve.service.records.requests import FutureState
 
 GROUPED_TOKENS = 2**14
 """A larger batch has a thread and a transaction of its own, so that it holds up neither the event loop nor a group."""
+JOINS_AT_ONCE = 2
+"""Each holds its batch three times over."""
 AnyPass = PassRequest | BatchRequest
 
 
 class Training:
     def __init__(self, intake: Intake, batches: UploadedBatches) -> None:
         self._intake, self._batches = intake, batches
+        self._joining = asyncio.Semaphore(JOINS_AT_ONCE)
 
     async def run(self, principal: Principal, adapter_id: str, request: AnyPass, identity: Identity) -> FutureState:
         """A `forward`, a `forward_backward` or a `train_step`, by the request's type."""
         if isinstance(request, PassRequest):
             tokens = sum(len(datum.tokens) for datum in request.data)
         elif request.parts:
-            return await run_in_threadpool(self._run_parts, principal, adapter_id, request, request.parts, identity)
+            async with self._joining:
+                return await run_in_threadpool(self._run_parts, principal, adapter_id, request, request.parts, identity)
         else:
             tokens = _columns(request).size
 
@@ -52,9 +57,9 @@ class Training:
     ) -> FutureState:
         return await self._submit(principal, adapter_id, "optim_step", request, identity)
 
-    async def skip(self, principal: Principal, adapter_id: str, seq: int) -> None:
-        """Use up a sequence number, so that later ones need not wait for it."""
-        await self._submit(principal, adapter_id, "skip", Nothing(), Identity(seq=seq))
+    async def skip(self, principal: Principal, adapter_id: str, identity: Identity) -> None:
+        """Use up a sequence number, so that later ones need not wait for it. It counts as a pass that is missing."""
+        await self._submit(principal, adapter_id, "skip", Nothing(), identity)
 
     async def _submit(
         self, principal: Principal, adapter_id: str, kind: Kind, body: Schema, name: Identity
@@ -69,13 +74,18 @@ class Training:
             columns = self._batches.joined(principal, parts)
             return columns, _payload(request, columns)
 
-        kind, check = _kind(request), _check(request, looked_up(join))
+        kind = _kind(request)
         hashed = digest(kind, adapter_id, identity, request)  # of the batch's name: at a resend the parts are gone
         try:
+            if identity.seq is None:  # a numbered one may be let into a full queue
+                self._batches.check_room(principal, parts.batch)
+            check = _check(request, looked_up(join))
             submission = Submission(principal, kind, adapter_id, identity, hashed, check, parts.batch)
             return self._intake.accept_alone(submission)
         except PissaError as refusal:
-            if refusal.status < 500 and not isinstance(refusal, TooManyRequestsError | MissingPartError):
+            if isinstance(refusal, TooManyRequestsError):
+                self._batches.keep_waiting(principal, parts.batch)
+            elif refusal.status < 500 and not isinstance(refusal, MissingPartError):
                 self._batches.drop(principal, parts.batch)
             raise
 

@@ -59,7 +59,9 @@ _REQUESTS, _ADAPTERS, _POOLS = RequestRow.__table__.c, AdapterRow.__table__.c, P
 _OWN = select(_REQUESTS.id).where(_REQUESTS.tenant == bindparam("tenant"))
 _SAME_KEY = _OWN.where(_REQUESTS.key == bindparam("key")).scalar_subquery()
 _SAME_PLACE = _OWN.where(_REQUESTS.adapter == bindparam("adapter"), _REQUESTS.seq == bindparam("seq")).scalar_subquery()
-_OF_TENANT = select(func.coalesce(_SAME_PLACE, _SAME_KEY).label("first"), *quotas.QUEUE)
+_OF_TENANT = select(
+    func.coalesce(_SAME_PLACE, _SAME_KEY).label("first"), *quotas.QUEUE, quotas.CANCELLED.label("cancelled")
+)
 _OF_ADAPTER = (
     _OF_TENANT.add_columns(_ADAPTERS.status, _ADAPTERS.position, _ADAPTERS.last_seq, _ADAPTERS.pool)
     .add_columns(_POOLS.name, _POOLS.wanted, _POOLS.generation, _POOLS.facts, _POOLS.settings)
@@ -87,6 +89,7 @@ def append(session: Session, settings: Settings, tenant: str, new: Submission) -
         # Its own parts have been counted, and two uploads that counted each other's would both wait.
         held = found.queued_tokens + (0 if new.batch else found.uploaded_tokens)
         quotas.check_queue(settings, tenant, found.queued_requests, held, entry.tokens)
+        quotas.check_cancelled(settings, tenant, found.cancelled)
     seq = _take_place(connection, new.adapter, found, identity.seq) if new.adapter else 0 if entry.created else None
     pool, generation = (entry.pool.id, entry.pool.generation) if entry.pool else (found.pool, found.generation)
     logged = FutureState(new.id, tenant, pool, new.kind, new.adapter or entry.created, seq, identity.note)

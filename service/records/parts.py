@@ -3,7 +3,7 @@
 from datetime import timedelta
 
 import msgpack
-from sqlalchemy import Connection, delete, func, insert, select, tuple_
+from sqlalchemy import ColumnElement, Connection, delete, func, insert, select, tuple_, update
 
 from pissa_serve.clients.errors import TooLargeError, TooManyRequestsError
 from pissa_serve.clients.schemas.columns import MAX_PARTS, Columns
@@ -12,6 +12,8 @@ from pissa_serve.service.records import quotas
 from pissa_serve.service.records.tables import PartRow, now
 
 ABANDONED_AFTER = timedelta(hours=1)
+IN_THE_WAY_AFTER = timedelta(minutes=5)
+"""Well within the SDK's patience, so that a client that was killed in mid-upload does not lock out its successor."""
 MAX_TENANT_PARTS = 2 * MAX_PARTS
 
 
@@ -33,10 +35,29 @@ def drop(connection: Connection, tenant: str, batch: str) -> None:
     connection.execute(delete(PartRow).filter_by(tenant=tenant, batch=batch))
 
 
+def make_way(connection: Connection, tenant: str, batch: str) -> None:
+    """For a batch that has found no room. It counts as alive, and the tenant's silent ones go."""
+    own = PartRow.tenant == tenant, PartRow.batch == batch
+    last = connection.scalar(select(func.max(PartRow.number)).where(*own))
+    stale = PartRow.created < now() - IN_THE_WAY_AFTER / 5  # since SQLite writes the whole part again
+    connection.execute(update(PartRow).where(*own, PartRow.number == last, stale).values(created=now()))
+    _drop_idle(connection, IN_THE_WAY_AFTER, PartRow.tenant == tenant)
+
+
+def check_room_to_queue(connection: Connection, settings: Settings, tenant: str, batch: str) -> None:
+    if tokens := connection.scalar(select(func.sum(PartRow.tokens)).filter_by(tenant=tenant, batch=batch)):
+        queue = connection.execute(select(*quotas.QUEUE), {"tenant": tenant}).one()
+        quotas.check_queue(settings, tenant, queue.queued_requests, queue.queued_tokens, tokens)
+
+
 def sweep(connection: Connection) -> None:
-    """Drop the batches to which nothing has been added for long."""
-    idle = func.max(PartRow.created) < now() - ABANDONED_AFTER
-    abandoned = select(PartRow.tenant, PartRow.batch).group_by(PartRow.tenant, PartRow.batch).having(idle)
+    _drop_idle(connection, ABANDONED_AFTER)
+
+
+def _drop_idle(connection: Connection, limit: timedelta, *rules: ColumnElement[bool]) -> None:
+    """Drop the batches to which nothing has been added for so long."""
+    idle = func.max(PartRow.created) < now() - limit
+    abandoned = select(PartRow.tenant, PartRow.batch).where(*rules).group_by(PartRow.tenant, PartRow.batch).having(idle)
     if connection.execute(abandoned.limit(1)).first():  # most rounds then take no write lock
         connection.execute(delete(PartRow).where(tuple_(PartRow.tenant, PartRow.batch).in_(abandoned)))
 

@@ -16,6 +16,7 @@ QUEUE = (
     select(func.coalesce(func.sum(_PARTS.tokens), 0)).where(_UPLOADED).label("uploaded_tokens"),
 )
 """Columns for a statement with the parameter `tenant`."""
+CANCELLED = select(func.count()).where(_REQUESTS.status == "cancelled", _REQUESTS.tenant == bindparam("tenant"))
 
 
 def stored_bytes(session: Session, tenant: str) -> int:
@@ -49,6 +50,12 @@ def check_adapters(session: Session, settings: Settings, tenant: str) -> None:
 def check_size(settings: Settings, tokens: int) -> None:
     if tokens > settings.max_queued_tokens:
         raise TooLargeError(f"The request has {tokens:,} tokens. A tenant may queue {settings.max_queued_tokens:,}.")
+
+
+def check_cancelled(settings: Settings, tenant: str, count: int) -> None:
+    """They have given up their room, but their pool holds each until its turn has passed."""
+    if count >= 2 * settings.max_queued_requests:
+        raise TooManyRequestsError(f"{tenant} has {count:,} cancelled requests whose turn has yet to pass.")
 
 
 def check_queue(settings: Settings, tenant: str, count: int, held: int, tokens: int) -> None:

@@ -89,3 +89,22 @@ def test_the_commands_step_strictly_and_leave_logprobs_out(server, key, tmp_path
     assert len(run("forward-backward", good)["logprobs"][0]) == 2
     result = run("train-step", good, "--learning-rate", 0.01, "--beta1", 0.5, "--strict", "--no-logprobs")
     assert (result["step"], result["passes"], result["logprobs"]) == (1, 2, [])
+
+
+@pytest.mark.parametrize("refused", [[{"tokens": [1]}], batch(0, (300,))], ids=["by the SDK", "by the server"])
+def test_a_strict_step_knows_of_a_pass_that_was_refused_at_the_call(server, key, refused):
+    async def train():
+        adapter = await AsyncClient(server.url, key).create_adapter(tiny_model("llama"), rank=2)
+        calls = (
+            adapter.forward_backward(batch(0)),
+            adapter.forward_backward(refused),
+            adapter.optim_step(1, strict=True),
+        )
+        _, refusal, step = await asyncio.gather(*calls, return_exceptions=True)
+        assert isinstance(refusal, errors.InvalidRequestError)
+        with pytest.raises(errors.InvalidRequestError, match="no step was taken"):
+            await step.result()
+        return await (await adapter.train_step(batch(0), learning_rate=1, strict=True)).result()
+
+    stepped = asyncio.run(train())
+    assert (stepped.step, stepped.passes) == (1, 1)

@@ -92,6 +92,12 @@ async def train_step(
     return receipt(await server.training.run(caller, adapter_id, request, identity))
 
 
+@router.post("/{adapter_id}/missing-pass", status_code=204)
+async def report_missing_pass(adapter_id: str, caller: Caller, server: Server, identity: Ordered) -> None:
+    """Stands in for a `forward-backward` that was refused or never sent, so that a strict step knows of it."""
+    await server.training.skip(caller, adapter_id, identity)
+
+
 @router.post("/{adapter_id}/save", status_code=202)
 def save_adapter(adapter_id: str, request: SaveRequest, caller: Caller, server: Server, identity: Ordered) -> Receipt:
     """Write a checkpoint or an export, while training goes on. The result describes it."""

@@ -1,20 +1,21 @@
 """The two forms of bodies under /v1: JSON, and MessagePack for batches and their results."""
 
+import asyncio
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import msgpack
 from fastapi import Response
 from pydantic import BaseModel, ValidationError
 from pydantic_core import to_json
-from starlette.concurrency import run_in_threadpool
 
 from pissa_serve.clients.errors import InvalidRequestError
 from pissa_serve.clients.schemas.columns import Scores
 from pissa_serve.clients.schemas.futures import Receipt
 from pissa_serve.clients.schemas.problems import Model, Problem, describe_failures
 from pissa_serve.service.base.redaction import redact
-from pissa_serve.service.operations.futures import Waited
+from pissa_serve.service.operations.futures import ANSWER_BYTES, Waited
 from pissa_serve.service.records.requests import FutureState
 
 JSON, MSGPACK = "application/json", "application/msgpack"
@@ -24,6 +25,8 @@ _LIMITS = {"max_map_len": 32, "max_array_len": 0, "max_ext_len": 0, "max_str_len
 """No request has arrays or many maps, and a few bytes can describe millions of them."""
 _QUICK_BYTES = 2**14
 """Larger results become JSON on a thread, not on the event loop."""
+_ONE_THREAD = ThreadPoolExecutor(1)
+"""The largest take turns, since on the way each takes a dozen times its size."""
 
 
 def read_msgpack(schema: type[Model], body: bytes) -> Model:
@@ -93,7 +96,10 @@ async def _json_response(size: int, content: Callable[[], Any]) -> Response:
     def write() -> bytes:
         return to_json(content(), inf_nan_mode="null")
 
-    return Response(write() if size <= _QUICK_BYTES else await run_in_threadpool(write), media_type=JSON)
+    if size <= _QUICK_BYTES:
+        return Response(write(), media_type=JSON)
+    threads = _ONE_THREAD if size > ANSWER_BYTES else None
+    return Response(await asyncio.get_running_loop().run_in_executor(threads, write), media_type=JSON)
 
 
 def _receipt(request: FutureState) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from pissa_serve.service.records import parts
 from pissa_serve.service.records.intake import Entry, Identity, Submission
 from pissa_serve.service.records.payloads import unpack_payload
 from pissa_serve.service.records.tables import PartRow, RequestRow, now
-from tests.service.operations.conftest import ANN, BOB, NEXT, QUEUED_TOKENS, batch, columns
+from tests.service.operations.conftest import ANN, BOB, NEXT, QUEUED_TOKENS, Replica, batch, columns
 
 pytestmark = pytest.mark.records
 
@@ -158,3 +158,28 @@ def test_the_janitor_takes_abandoned_parts_and_leaves_cancelled_requests(replica
     sweep(replica.settings, replica.database)
     assert replica.column(PartRow.batch) == ["slow", "slow"]
     assert {cancelled.id, failed.id} & set(replica.column(RequestRow.id)) == {cancelled.id}
+
+
+def test_an_upload_whose_client_has_died_makes_way(replica):
+    for name in ("orphan", "alive"):
+        replica.batches.put(ANN, name, 0, columns(40))
+    with replica.database.transaction() as session:
+        session.execute(update(PartRow).values(created=now() - parts.IN_THE_WAY_AFTER))
+        session.execute(update(PartRow).filter_by(batch="orphan").values(created=now() - 2 * parts.IN_THE_WAY_AFTER))
+    with pytest.raises(TooManyRequestsError):
+        replica.batches.put(ANN, "alive", 1, columns(40))
+    replica.batches.put(ANN, "alive", 1, columns(40))
+    assert replica.column(PartRow.batch) == ["alive", "alive"]
+
+
+def test_cancelled_requests_cannot_pile_up(replica):
+    small = Replica(replica.settings.model_copy(update={"max_queued_requests": 2}), replica.coordinators)
+    adapter = small.adapter(ANN)
+
+    async def send_and_cancel():
+        await small.futures.cancel(ANN, (await small.training.run(ANN, adapter, batch(), NEXT)).id)
+
+    for _ in range(4):
+        asyncio.run(send_and_cancel())
+    with pytest.raises(TooManyRequestsError, match="4 cancelled requests"):
+        asyncio.run(send_and_cancel())

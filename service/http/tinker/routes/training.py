@@ -100,7 +100,7 @@ async def _turn(server: Server, caller: Caller, values: Json) -> AsyncIterator[s
     except PissaError as error:
         if isinstance(error, QuotaError) or not (isinstance(error, TooManyRequestsError) or error.status >= 500):
             with suppress(PissaError):  # the pool closes the gap in time
-                await server.training.skip(caller, adapter, turn.seq_id)
+                await server.training.skip(caller, adapter, Identity(seq=turn.seq_id))
         raise
 
 
