@@ -94,7 +94,7 @@ def idle_share(server: Server, roles: Sequence[str], seconds: float = 5) -> floa
 
 
 def median_cpu(rounds: Sequence[Measurement], roles: Sequence[str]) -> float:
-    return statistics.median(sum(each.cpu[role] for role in roles) for each in rounds)
+    return statistics.median(sum(each.cpu.get(role, 0) for role in roles) for each in rounds)
 
 
 def small_rows(released: Contender, ours: Contender) -> Iterator[list[object]]:

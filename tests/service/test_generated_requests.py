@@ -7,11 +7,15 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
+from sqlalchemy import func, select
 
 from pissa_serve.clients import Client
+from pissa_serve.clients.errors import NotFoundError
+from pissa_serve.service.records.tables import RequestRow
 from tests.pissa_server import environment
 from tests.tiny_models import tiny_model
 
@@ -49,6 +53,8 @@ def test_no_generated_request_gets_a_5xx(server, tmp_path):
     run = subprocess.run(command, cwd=tmp_path, env=environment(no_proxy="127.0.0.1"), capture_output=True, text=True)
     print(run.stdout, run.stderr)
     assert run.returncode == 0
-    assert adapter.info().next_seq > 2  # some were valid, and were accepted
-    adapter.delete()
+    with server.records() as session:  # some were valid, and were accepted
+        assert session.scalar(select(func.count()).where(RequestRow.adapter == adapter.id)) > 2
+    with suppress(NotFoundError):  # the run may have learnt its id from an answer, and deleted it
+        adapter.delete()
     assert {pool.recoveries for pool in client.list_pools()} == {0}

@@ -90,7 +90,7 @@ def numbers_in(result):
     if isinstance(result, dict | list):
         items = [result[name] for name in sorted(result)] if isinstance(result, dict) else result
         return [number for item in items for number in numbers_in(item)]
-    return [] if result is None else [result]
+    return [] if isinstance(result, str | None) else [result]
 
 
 @pytest.fixture(scope="module")
