@@ -13,7 +13,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,6 +25,14 @@ from tests.tiny_models import tiny_model
 
 RELEASE = "9822cb8"
 ROUNDS, TENANTS = 3, 200
+SMALLEST = {
+    "num_hidden_layers": 1,
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_attention_heads": 1,
+    "num_key_value_heads": 1,
+}
+"""For 100,000 tokens in one short pass."""
 ROLES = {"RankActor": "ranks", "Coordinator": "coordinator", "ServeReplica": "API", "ProxyActor": "proxy"}
 """By what a process's title holds. All others count as Ray's."""
 DATA_PATH = ("proxy", "API", "coordinator")
@@ -55,8 +63,8 @@ def installed_release() -> Iterator[dict[str, str]]:
 
 
 @contextmanager
-def serving(variables: dict[str, str], ranks: int) -> Iterator[Contender]:
-    pools = json.dumps([{"model": str(tiny_model("llama")), "name": "tiny", "ranks": ranks}])
+def serving(variables: dict[str, str], **pool: object) -> Iterator[Contender]:
+    pools = json.dumps([{"model": str(tiny_model("llama")), "name": "tiny", **pool}])
     with tempfile.TemporaryDirectory() as folder, Server(Path(folder), PISSA_POOLS=pools, **variables) as server:
         yield Contender(server, variables)
 
@@ -110,19 +118,21 @@ def small_rows(released: Contender, ours: Contender) -> Iterator[list[object]]:
     beside = median_cpu(rounds["The release, two calls"], SERVICE)
     for name, measured in rounds.items():
         service = median_cpu(measured, SERVICE)
-        parts = ", ".join(f"{role} {1000 * median_cpu(measured, [role]):.1f}" for role in SERVICE)
+        parts = ", ".join(
+            f"{role} {1000 * median_cpu(measured, [role]):.1f}" for role in SERVICE if role in measured[0].cpu
+        )
         latency = statistics.median(seconds for each in measured for seconds in each.seconds)
         rank = median_cpu(measured, ["ranks"])
         yield [name, _ms(service), f"{service / beside:.2f}", parts, _ms(rank), _ms(latency)]
 
 
 def large_row(released: Contender, ours: Contender, ranks: int) -> list[object]:
-    """The pass takes seconds, so what these processes spend when idle for as long is left out."""
+    """What these processes would have spent in as long a time of idling is left out."""
     idle = [idle_share(contender.server, DATA_PATH) for contender in (released, ours)]
     costs: list[list[float]] = [[], []]
     for _ in range(ROUNDS):
         for contender, share, own in zip((released, ours), idle, costs, strict=True):
-            measured = measure(contender, [contender.server.key], "large", 2)
+            measured = measure(contender, [contender.server.key], "large", 5)
             own.append(median_cpu([measured], DATA_PATH) - share * statistics.mean(measured.seconds))
     before, now = map(statistics.median, costs)
     return [ranks, _ms(before), _ms(now), f"{now / before:.2f}"]
@@ -147,22 +157,28 @@ def _ms(seconds: float) -> str:
     return f"{1000 * seconds:.1f} ms" if seconds < 0.1 else f"{1000 * seconds:.0f} ms"
 
 
+def large_rows(release: dict[str, str]) -> Iterator[list[object]]:
+    for ranks in (1, 8):
+        pool = {"model": str(tiny_model("llama", **SMALLEST)), "ranks": ranks, "micro_batch_tokens": 2**17 // ranks}
+        with serving(release, **pool) as released, serving({}, **pool) as ours:
+            yield large_row(released, ours, ranks)
+
+
 def main() -> None:
-    parts, large = sys.argv[1:] or ["small", "large", "crowd"], []
+    parts = sys.argv[1:] or ["small", "large", "crowd"]
     with installed_release() as release:
-        for ranks in (1, 8) if "large" in parts else (1,):
-            with ExitStack() as stack:
-                both = [stack.enter_context(serving(variables, ranks)) for variables in (release, {})]
-                if "small" in parts and ranks == 1:
-                    header = ["Server", "The service's CPU", "Of the release's", "In ms", "The rank's CPU", "Latency"]
-                    print_table("One step of 32 tokens", header, small_rows(*both))
-                if "large" in parts:
-                    large.append(large_row(*both, ranks))
-                if "crowd" in parts and ranks == 1:
-                    header = ["Server", "Steps", "Median", "95th percentile", "Sooner"]
-                    print_table(f"{TENANTS} tenants' steps of 32 tokens", header, crowd_rows(*both))
-    if large:
-        print_table("CPU to accept and deliver 100,000 tokens", ["Ranks", "The release", "Now", "Ratio"], large)
+        if "large" in parts:
+            header = ["Ranks", "The release", "Now", "Ratio"]
+            print_table("CPU to accept and deliver 100,000 tokens", header, large_rows(release))
+        if "small" not in parts and "crowd" not in parts:
+            return
+        with serving(release) as released, serving({}) as ours:
+            if "small" in parts:
+                header = ["Server", "The service's CPU", "Of the release's", "In ms", "The rank's CPU", "Latency"]
+                print_table("One step of 32 tokens", header, small_rows(released, ours))
+            if "crowd" in parts:
+                header = ["Server", "Steps", "Median", "95th percentile", "Sooner"]
+                print_table(f"{TENANTS} tenants' steps of 32 tokens", header, crowd_rows(released, ours))
 
 
 if __name__ == "__main__":
