@@ -194,5 +194,7 @@ def _url(settings: Settings) -> URL:
 
 
 def _configure_sqlite(connection: Any, _: Any) -> None:
-    for pragma in ("busy_timeout = 30000", "journal_mode = WAL", "synchronous = FULL", "foreign_keys = ON"):
+    # Pages of 16 KiB halve the cost of writing a large batch. An existing database keeps the size that it has.
+    pragmas = ("busy_timeout = 30000", "page_size = 16384", "journal_mode = WAL", "synchronous = FULL")
+    for pragma in (*pragmas, "foreign_keys = ON"):
         connection.execute(f"PRAGMA {pragma}")
