@@ -158,7 +158,7 @@ def _ms(seconds: float) -> str:
 
 
 def large_rows(release: dict[str, str]) -> Iterator[list[object]]:
-    for ranks in (1, 8):
+    for ranks in (1, 4):
         pool = {"model": str(tiny_model("llama", **SMALLEST)), "ranks": ranks, "micro_batch_tokens": 2**17 // ranks}
         with serving(release, **pool) as released, serving({}, **pool) as ours:
             yield large_row(released, ours, ranks)
