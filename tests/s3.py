@@ -92,16 +92,20 @@ def unfinished_uploads(s3_client, url, keys):
     return [key for key in keys if s3_client.list_multipart_uploads(Bucket=bucket, Prefix=paths[key]).get("Uploads")]
 
 
+REFUSALS = {"403": "AccessDenied", "409": "ConditionalRequestConflict", "503": "503", "507": "XMinioStorageFull"}
+
+
 class FaultProxy(ThreadingHTTPServer):
     """Passes requests on to MinIO. `fault(method, path)` may return a way to spoil one:
 
-    "503" refuses it, "stall" never answers, "cut" sends half the body, and "lost" carries it out but drops the answer.
+    One of `REFUSALS`; or "stall" never answers, "cut" sends half the body, and "lost" does it but drops the answer.
     """
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Forwarder)
         self.fault = lambda method, path: None
         self.requests = []
+        self.variables = {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.server_port}", "AWS_MAX_ATTEMPTS": "2"}
         self.closing = threading.Event()
 
     def spoil(self, fault, method, text="", times=1):
@@ -125,8 +129,13 @@ class _Forwarder(BaseHTTPRequestHandler):
         if fault == "stall":
             self.server.closing.wait()
             return
-        if fault == "503":
-            self.send_error(503)
+        if fault in REFUSALS:
+            body = f"<Error><Code>{REFUSALS[fault]}</Code><Message>The proxy refuses</Message></Error>".encode()
+            self.send_response_only(int(fault))
+            self.send_header("Content-Length", str(len(body)))
+            self.send_header("Connection", "close")
+            self.end_headers()
+            self.wfile.write(body * (self.command != "HEAD"))
             return
         upstream = http.client.HTTPConnection(HOST, PORT)
         upstream.request(self.command, self.path, body, dict(self.headers))
@@ -149,13 +158,21 @@ class _Forwarder(BaseHTTPRequestHandler):
         pass
 
 
+@contextmanager
+def fault_proxy():
+    with FaultProxy() as proxy:
+        threading.Thread(target=proxy.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield proxy
+        finally:
+            proxy.closing.set()
+            proxy.shutdown()
+
+
 @pytest.fixture
 def s3_proxy(s3_client, monkeypatch):
     """Sends the traffic of stores opened from now on through a FaultProxy, with two attempts a request."""
-    with FaultProxy() as proxy:
-        threading.Thread(target=proxy.serve_forever, args=(0.02,), daemon=True).start()
-        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{proxy.server_port}")
-        monkeypatch.setenv("AWS_MAX_ATTEMPTS", "2")
+    with fault_proxy() as proxy:
+        for name, value in proxy.variables.items():
+            monkeypatch.setenv(name, value)
         yield proxy
-        proxy.closing.set()
-        proxy.shutdown()

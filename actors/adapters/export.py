@@ -3,8 +3,10 @@
 import torch
 
 from pissa_serve.actors.adapters.peft_import import BASE_RECORD
+from pissa_serve.actors.distributed.refusals import StorageRefusedError
 from pissa_serve.actors.formats.checkpoint import CheckpointReader, Factors
 from pissa_serve.actors.formats.checkpoint_index import read_index
+from pissa_serve.actors.formats.fingerprint import check_same_weights, fingerprint
 from pissa_serve.actors.formats.model_layout import model_layout
 from pissa_serve.actors.formats.model_writer import write_model_file
 from pissa_serve.actors.formats.peft_format import write_adapter
@@ -14,6 +16,7 @@ from pissa_serve.actors.formats.source import ModelSource
 from pissa_serve.actors.formats.tensor_reader import TensorReader
 from pissa_serve.actors.models.architecture import Architecture
 from pissa_serve.actors.storage.store import open_store
+from pissa_serve.clients.errors import ModelError, NotFoundError
 from pissa_serve.clients.schemas.base import DType
 from pissa_serve.clients.schemas.init import ExpertFormat
 from pissa_serve.clients.schemas.manifest import FileRecord
@@ -69,17 +72,27 @@ def export_peft(
 def export_merged(
     checkpoint: str, source: ModelSource, architecture: Architecture, output: str, dtype: DType | None = None
 ) -> dict[str, FileRecord]:
-    """`source` must be the checkpoint's base. Gives the files written."""
+    """Gives the files written. Unless what it has read is the checkpoint's base, it raises before the last ones."""
     update, store = _Update(checkpoint), open_store(output)
     settings = update.index.settings
     layout = model_layout(source, select_projections(architecture.projections, settings), dtype)
-    weights = TensorReader(source.fetch(), source.tensors)
-    files = {file: write_model_file(store, layout, file, weights, update, settings.scale)[0] for file in layout.files}
+    weights = TensorReader(source.files, source.tensors)
+    store.check_room(sum(spec.nbytes for specs in layout.files.values() for spec in specs.values()))
+    files, digests = {}, {}
+    try:
+        for file in layout.files:
+            files[file], read = write_model_file(store, layout, file, weights, update, settings.scale)
+            digests.update(read)
+    except (StorageRefusedError, NotFoundError) as error:
+        if source.seems_unchanged():
+            raise
+        raise ModelError(f"The files of {source.name} have changed since the pool loaded them. {error}") from None
+    check_same_weights(source.name, fingerprint(source.tensors, digests), update.index.base.fingerprint)
     documents = {name: source.files.read(name) for name in source.side_files} | layout.documents()
     return files | {name: store.put(name, data) for name, data in documents.items()}
 
 
-def _readme(rank: int, step: int, fingerprint: str) -> str:
+def _readme(rank: int, step: int, base_fingerprint: str) -> str:
     if limit := next((allowed for allowed in VLLM_RANKS if allowed >= rank), None):
         vllm = f"```sh\nvllm serve MODEL --enable-lora --max-lora-rank {limit} --lora-modules adapter=THIS_FOLDER\n```"
     else:
@@ -88,7 +101,7 @@ def _readme(rank: int, step: int, fingerprint: str) -> str:
 # LoRA adapter
 
 An ordinary LoRA of rank {rank}, after {step} optimizer steps. **Load it onto the original model,** never onto a PiSSA
-residual. `{BASE_RECORD}` names that model; its weights have the fingerprint `{fingerprint}`.
+residual. `{BASE_RECORD}` names that model; its weights have the fingerprint `{base_fingerprint}`.
 
 ```python
 from peft import AutoPeftModelForCausalLM

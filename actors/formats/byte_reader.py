@@ -4,6 +4,7 @@ from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 
 from pissa_serve.actors.formats.tensor_files import TensorEntry
+from pissa_serve.actors.storage.hub import HubRepository
 from pissa_serve.actors.storage.store import CHUNK_BYTES, ObjectStore
 
 BLOCK_BYTES = 2 * 2**20
@@ -14,8 +15,9 @@ READ_AHEAD_BYTES = CACHED_BLOCKS * BLOCK_BYTES
 class ByteReader:
     """From a remote store, small reads fetch a whole block, which then serves their neighbours. For one thread."""
 
-    def __init__(self, store: ObjectStore, entries: Mapping[str, TensorEntry]) -> None:
+    def __init__(self, store: ObjectStore | HubRepository, entries: Mapping[str, TensorEntry]) -> None:
         self.entries = entries
+        self.files_read: set[str] = set()
         self._store = store
         self._blocks: OrderedDict[tuple[str, int], bytes] = OrderedDict()
         self._ends: dict[str, int] = {}
@@ -26,6 +28,7 @@ class ByteReader:
         """Fill the buffer with the tensor's bytes from `start` on."""
         entry = self.entries[name]
         offset = entry.offset + start
+        self.files_read.add(entry.file)
         if not self._store.remote or len(buffer) > BLOCK_BYTES // 2:
             self._store.read_into(entry.file, offset, buffer)
             return

@@ -5,11 +5,11 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, StringConstraints, model_validator
 
+from pissa_serve.actors.distributed.refusals import OtherBaseError
 from pissa_serve.actors.formats.documents import read_document
 from pissa_serve.actors.formats.projection import Projection
 from pissa_serve.actors.formats.tensor_files import TensorSpec
 from pissa_serve.actors.storage.store import ObjectStore
-from pissa_serve.clients.errors import ArtifactError
 from pissa_serve.clients.schemas.base import Answer
 from pissa_serve.clients.schemas.lora import LoraSettings
 from pissa_serve.clients.schemas.manifest import FileRecord, SourceRecord
@@ -51,10 +51,13 @@ class CheckpointIndex(Answer):
     def check_base(self, model: str, fingerprint: str) -> None:
         """Refuse use with any model but the one that the checkpoint was made from."""
         if fingerprint != self.base.fingerprint:
-            raise ArtifactError(
-                f"The checkpoint belongs to {self.base.model} (fingerprint {self.base.fingerprint[:12]}), "
-                f"not to {model} ({fingerprint[:12]})."
-            )
+            raise OtherBaseError(self.mismatch(model, fingerprint))
+
+    def mismatch(self, model: str, fingerprint: str) -> str:
+        return (
+            f"The checkpoint belongs to {self.base.model} (fingerprint {self.base.fingerprint[:12]}), "
+            f"not to {model} ({fingerprint[:12]})."
+        )
 
     def encode(self) -> bytes:
         return self.model_dump_json(indent=1).encode()

@@ -2,21 +2,25 @@
 
 import hashlib
 import json
+import logging
 import os
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from pissa_serve.actors.formats.documents import parse_object
 from pissa_serve.actors.formats.tensor_files import FLOAT_CODES, TensorEntry, parse_header
-from pissa_serve.actors.storage.hub import HubRepository, open_repository
+from pissa_serve.actors.storage.hub import HubRepository, cached_repository, open_repository
 from pissa_serve.actors.storage.store import ObjectStore, open_store
-from pissa_serve.clients.errors import InvalidRequestError, ModelError
+from pissa_serve.clients.errors import InvalidRequestError, ModelError, StorageError
 from pissa_serve.clients.schemas.base import DType
 from pissa_serve.clients.schemas.manifest import SourceRecord
+
+logger = logging.getLogger(__name__)
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
@@ -78,16 +82,20 @@ class ModelSource:
             model=self.name, revision=self.revision, model_type=self.model_type, fingerprint=fingerprint
         )
 
-    def fetch(self, first: int = 0) -> ObjectStore:
-        """The store to read weights from. A Hub model is downloaded to this machine's cache first.
+    def fetch(self, tensors: Iterable[str], first: int) -> None:
+        """Download the files of a Hub model that hold these tensors. Reading would do that too, one file at a time.
 
-        Ranks that pass their number as `first` start at different files, and so share the download.
+        Ranks that pass their number as `first` start at different files, and so share a node's download.
         """
-        if not isinstance(self.files, HubRepository):
-            return self.files
-        names = sorted({entry.file for entry in self.tensors.values()})
-        first %= len(names)
-        return self.files.download(names[first:] + names[:first])
+        names = sorted({self.tensors[name].file for name in tensors})
+        if names and isinstance(self.files, HubRepository):
+            first %= len(names)
+            for name in names[first:] + names[:first]:
+                self.files.download(name)
+
+    def seems_unchanged(self) -> bool:
+        """Whether its files still have the sizes and versions that they had when it was resolved."""
+        return _stamp(self.files, _listing(self.files), self.tensors, self.side_files) == self.stamp
 
 
 def is_hub_id(model: str) -> bool:
@@ -97,20 +105,43 @@ def is_hub_id(model: str) -> bool:
 
 def resolve_source(model: str, revision: str | None = None) -> ModelSource:
     """Find and check a Hub id, folder or `s3://` prefix."""
-    files: ObjectStore | HubRepository
     if is_hub_id(model):
-        files = open_repository(model, revision)
-    elif revision is not None:
+        return _from_hub(model, revision)
+    if revision is not None:
         raise InvalidRequestError(f"A revision was given, but {model} is not a Hub model.")
-    else:
-        files = open_store(model)
+    return _describe(open_store(model))
+
+
+def _from_hub(model: str, revision: str | None) -> ModelSource:
+    """While the Hub cannot be reached, a cached copy with all the weights serves."""
+    try:
+        return _describe(open_repository(model, revision))
+    except StorageError as outage:
+        with suppress(ModelError):
+            if cached := cached_repository(model, revision):
+                source = _describe(cached)
+                logger.warning("%s Only the files that this machine has cached are used.", outage)
+                return source
+        raise
+
+
+def _describe(files: ObjectStore | HubRepository) -> ModelSource:
     listing = _listing(files)
     config = _read_config(files, listing)
     tensors = _read_tensors(files, listing)
     side_files = {key: files.size(key) for key in sorted(listing) if _SIDE_FILE.fullmatch(key)}
+    return ModelSource(files, config, tensors, side_files, _stamp(files, listing, tensors, side_files))
+
+
+def _stamp(
+    files: ObjectStore | HubRepository,
+    listing: Mapping[str, str],
+    tensors: Mapping[str, TensorEntry],
+    side_files: Iterable[str],
+) -> str:
     used = sorted({CONFIG, *side_files, *(entry.file for entry in tensors.values())})
-    versions = [files.location, *((key, listing[key]) for key in used)]
-    return ModelSource(files, config, tensors, side_files, hashlib.sha256(json.dumps(versions).encode()).hexdigest())
+    versions = [files.location, *((key, listing.get(key)) for key in used)]
+    return hashlib.sha256(json.dumps(versions).encode()).hexdigest()
 
 
 def _listing(files: ObjectStore | HubRepository) -> dict[str, str]:

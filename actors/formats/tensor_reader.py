@@ -28,7 +28,7 @@ TORCH_DTYPES = {
 
 
 class TensorReader(ByteReader):
-    """For a model: `TensorReader(source.fetch(), source.tensors)`. Nothing is mapped, so memory does not creep up."""
+    """For a model: `TensorReader(source.files, source.tensors)`. Nothing is mapped, so memory does not creep up."""
 
     def read(self, name: str, region: tuple[int | slice, ...] = ()) -> Tensor:
         """`tensor[region]` in its stored dtype: contiguous, on the CPU and owning its memory."""

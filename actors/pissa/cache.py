@@ -7,8 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from pissa_serve.actors.distributed.agreement import largest, together
 from pissa_serve.actors.formats.checkpoint import Factors
+from pissa_serve.actors.formats.fingerprint import check_same_weights
 from pissa_serve.actors.formats.projection import Projection
+from pissa_serve.actors.formats.shared_fingerprint import shared_fingerprint
 from pissa_serve.actors.formats.source import ModelSource
 from pissa_serve.actors.formats.tensor_reader import TensorReader
 from pissa_serve.actors.models.megatron.stage import Stage
@@ -31,8 +34,8 @@ def solved_rank(projection: Projection, rank: int) -> int:
 class PissaCache:
     """Holds this rank's slices, at scale 1, in host memory."""
 
-    def __init__(self, stage: Stage, source: ModelSource, weights: TensorReader) -> None:
-        self._stage, self._source, self._weights = stage, source, weights
+    def __init__(self, stage: Stage, source: ModelSource, weights: TensorReader, fingerprint: str) -> None:
+        self._stage, self._source, self._weights, self._fingerprint = stage, source, weights, fingerprint
         self._shards = {p.name: s for site in stage.sites.values() for s in site.shards for p in s.projections}
         self._factors: dict[tuple[str, int], Factors] = {}
         self.solved: set[tuple[str, int]] = set()
@@ -45,7 +48,9 @@ class PissaCache:
             if (projection.name, rank := solved_rank(projection, projection.rank_under(settings))) not in self.solved:
                 missing[rank].append(projection)
         for rank, wanted in missing.items():
+            self._check_files()
             self._solve(wanted, InitRequest(model=self._source.name, rank=rank))
+            self._check_files()  # if it raises, the next solve replaces these factors
             self.solved.update((projection.name, rank) for projection in wanted)
 
     @property
@@ -61,6 +66,11 @@ class PissaCache:
         cached_a, cached_b = self._factors[projection.name, solved_rank(projection, len(a))]
         a.copy_(cached_a[: len(a)]).mul_(scale**-0.5)
         b.copy_(cached_b[:, : len(a)]).mul_(scale**-0.5)
+
+    def _check_files(self) -> None:
+        """The decomposition reads the model's files, maybe long after the pool has loaded them."""
+        if largest(not together(self._source.seems_unchanged)):
+            check_same_weights(self._source.name, shared_fingerprint(self._weights), self._fingerprint)
 
     def _solve(self, projections: Sequence[Projection], request: InitRequest) -> None:
         """Replicas share out the work, and then hand each other their slices."""

@@ -16,7 +16,10 @@ class FindDamaged(RankCall[list[str]]):
 
 @dataclass(frozen=True)
 class FetchSource(RankCall[None]):
-    pass
+    """Download what each rank will read for these two calls."""
+
+    decompose: "Decompose"
+    write: "WriteFiles"
 
 
 @dataclass(frozen=True)

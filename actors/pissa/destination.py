@@ -65,5 +65,5 @@ def _same_source(plan: InitPlan, manifest: Manifest) -> bool:
     small = {name: source.files.read(name) for name in source.side_files} | {CONFIG: plan.residual.documents()[CONFIG]}
     if any(manifest.files.get(f"{RESIDUAL}/{name}") != record_of([data]) for name, data in small.items()):
         return False
-    digests = tensor_digests(ByteReader(source.fetch(), source.tensors))
+    digests = tensor_digests(ByteReader(source.files, source.tensors))
     return fingerprint(source.tensors, digests) == manifest.source.fingerprint

@@ -108,18 +108,18 @@ class _Run:
     def _on_ranks(self, ranks: InitRanks) -> Verification | None:
         plan = self._plan
         finished = self._reusable(ranks)
-        if plan.source.revision:
-            self._enter("downloading")
-        self._call(ranks, calls.FetchSource())
-
         shards = {key: len(task.projections) for key, task in plan.shard_keys().items() if key not in finished}
-        self._enter("decomposing", len(plan.projections), sum(shards.values()))
-        self._call(ranks, calls.Decompose(set(shards)))
-
         sizes = plan.weight_sizes()
         files = {key: size for key, size in sizes.items() if key not in finished}
+        decompose, write = calls.Decompose(set(shards)), calls.WriteFiles(deal(files, plan.layout.ranks))
+
+        if plan.source.revision:
+            self._enter("downloading")
+            self._call(ranks, calls.FetchSource(decompose, write))
+        self._enter("decomposing", len(plan.projections), sum(shards.values()))
+        self._call(ranks, decompose)
         self._enter("writing", sum(sizes.values()), sum(files.values()))
-        self._call(ranks, calls.WriteFiles(deal(files, plan.layout.ranks)))
+        self._call(ranks, write)
 
         if not plan.settings.verify:
             return None

@@ -34,6 +34,7 @@ class InitWorker:
         self._device = torch.device("cpu")
         if torch.cuda.is_available():
             self._device = torch.device("cuda", torch.cuda.current_device())
+        self._weights = TensorReader(plan.source.files, plan.source.tensors)
         self._store = plan.open_output()
         self._workspace = Workspace(self._store)
         if self._workspace.unfinished_job() is None:
@@ -53,7 +54,7 @@ class InitWorker:
             case calls.FindDamaged():
                 return self._find_damaged(call.keys)
             case calls.FetchSource():
-                return self._fetch()
+                return self._fetch(call.decompose.keys, call.write.owners)
             case calls.Decompose():
                 return self._decompose(call.keys)
             case calls.WriteFiles():
@@ -62,8 +63,14 @@ class InitWorker:
                 return self._verify()
         raise TypeError(f"An init job's rank does not take {type(call).__name__}.")
 
-    def _fetch(self) -> None:
-        self._weights = TensorReader(self._plan.source.fetch(self._rank), self._plan.source.tensors)
+    def _fetch(self, keys: Collection[str], owners: Mapping[str, int]) -> None:
+        plan = self._plan
+        tasks = [task for key, task in plan.shard_keys().items() if key in keys and self._rank in task.team]
+        tensors = {projection.stored.tensor for task in tasks for projection in task.projections}
+        for file, specs in plan.residual.files.items():
+            if owners.get(f"{RESIDUAL}/{file}") == self._rank:
+                tensors.update(specs)
+        plan.source.fetch(tensors, self._rank)
 
     def _find_damaged(self, keys: Collection[str]) -> list[str]:
         return [

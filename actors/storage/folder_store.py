@@ -11,11 +11,15 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from pissa_serve.actors.distributed.refusals import StorageRefusedError
 from pissa_serve.actors.storage.store import Bytes, ObjectInfo, ObjectStore, checked_key
 from pissa_serve.clients.errors import NotFoundError, StorageError
 
+LOST_AND_FOUND = "lost+found"
+"""A file system's own folder at the top of a mount, which only root may read."""
 _UNFINISHED = ".unfinished"
 _NO_HARD_LINKS = {errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS}
+_LASTING = {errno.EACCES, errno.EPERM, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG}
 
 
 class FolderStore(ObjectStore):
@@ -42,7 +46,7 @@ class FolderStore(ObjectStore):
         with _reading(self._path(key)) as path, path.open("rb") as file:
             file.seek(offset)
             if file.readinto(buffer) != len(buffer):
-                raise StorageError(f"{path} ends before byte {offset + len(buffer):,}.")
+                raise StorageRefusedError(f"{path} ends before byte {offset + len(buffer):,}.")
 
     def _write(self, key: str, chunks: Iterable[Bytes]) -> None:
         with _staged(self._path(key), chunks) as staged:
@@ -67,7 +71,7 @@ class FolderStore(ObjectStore):
                         if stat.S_ISREG(status.st_mode) and not path.name.endswith(_UNFINISHED):
                             version = f"{status.st_mtime_ns}-{status.st_ctime_ns}"
                             yield ObjectInfo(path.relative_to(self._root).as_posix(), status.st_size, version)
-                        elif recursive and stat.S_ISDIR(status.st_mode):
+                        elif recursive and stat.S_ISDIR(status.st_mode) and path.name != LOST_AND_FOUND:
                             folders.append(path)
 
     def delete(self, key: str) -> None:
@@ -83,14 +87,27 @@ class FolderStore(ObjectStore):
                 for leftover in path.parent.glob(f".{glob.escape(path.name)}.*{_UNFINISHED}"):
                     leftover.unlink(missing_ok=True)
 
-    def clear(self) -> None:
+    def clear(self, keep: str | None = None) -> None:
         with _writing(self._root), suppress(FileNotFoundError):
-            shutil.rmtree(self._root)
+            if keep is None:
+                shutil.rmtree(self._root)
+                return
+            for path in self._root.iterdir():
+                if path.name != keep:
+                    shutil.rmtree(path) if path.is_dir() else path.unlink()
 
     def check_writable(self) -> None:
         with _writing(self._root):
-            nearest = next(path for path in (self._root, *self._root.parents) if os.path.lexists(path))
-            tempfile.TemporaryFile(dir=nearest).close()
+            tempfile.TemporaryFile(dir=self._nearest_folder()).close()
+
+    def check_room(self, size: int) -> None:
+        with _writing(self._root):
+            free = shutil.disk_usage(self._nearest_folder()).free
+        if size > free:
+            raise StorageError(f"Cannot write {size:,} bytes to {self._root}: its disk has {free:,} free.")
+
+    def _nearest_folder(self) -> Path:
+        return next(path for path in (self._root, *self._root.parents) if os.path.lexists(path))
 
     def _path(self, key: str) -> Path:
         return self._root / checked_key(key)
@@ -151,7 +168,8 @@ def _reading(path: Path) -> Iterator[Path]:
     except (FileNotFoundError, NotADirectoryError):
         raise NotFoundError(f"{path} does not exist.") from None
     except OSError as error:
-        raise StorageError(f"Cannot read {path}: {error.strerror or error}.") from None
+        kind = StorageRefusedError if error.errno in _LASTING else StorageError
+        raise kind(f"Cannot read {path}: {error.strerror or error}.") from None
 
 
 @contextmanager

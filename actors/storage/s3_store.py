@@ -4,6 +4,7 @@ import copy
 import functools
 import io
 import os
+import random
 import re
 import secrets
 import time
@@ -12,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
+from pissa_serve.actors.distributed.refusals import StorageRefusedError
 from pissa_serve.actors.storage.store import Bytes, ObjectInfo, ObjectStore, checked_key
 from pissa_serve.clients.errors import InvalidRequestError, NotFoundError, PissaError, StorageError
 
@@ -23,11 +25,36 @@ PART_BYTES = 16 * 2**20
 PARTS_IN_FLIGHT = 2
 UPLOAD_BUFFER_BYTES = (PARTS_IN_FLIGHT + 1) * PART_BYTES
 ATTEMPTS = 5
+RACE_PAUSE_SECONDS = 0.5
 _READ_BYTES = 2**18
 
 
-class _RefusedCondition(StorageError):
-    """The object that was to be created exists, or is being created."""
+class _Exists(StorageError):
+    """The object that was to be created does."""
+
+
+class _Race(StorageError):
+    """Another conditional write was under way. It may have failed too, so S3 asks for a retry."""
+
+
+class _Denied(StorageRefusedError):
+    """The credentials lack the right."""
+
+
+_KINDS: dict[object, type[StorageError]] = {
+    "PreconditionFailed": _Exists,
+    "ConditionalRequestConflict": _Race,
+    "OperationAborted": _Race,
+    "AccessDenied": _Denied,
+    "403": _Denied,
+    "400": StorageRefusedError,  # an answer to HEAD has no other code
+    "NoSuchBucket": StorageRefusedError,
+    "InvalidRange": StorageRefusedError,
+    "InvalidObjectState": StorageRefusedError,
+    "PermanentRedirect": StorageRefusedError,
+    "InvalidBucketName": StorageRefusedError,
+    "KeyTooLongError": StorageRefusedError,
+}
 
 
 class S3Store(ObjectStore):
@@ -86,7 +113,7 @@ class S3Store(ObjectStore):
                 answer = client.get_object(Bucket=self._bucket, Key=self._key(key), Range=span)
                 with closing(answer["Body"]) as body, suppress(BotoCoreError):
                     if answer["ContentLength"] != len(buffer) - done:
-                        raise StorageError(f"{self.url(key)} ends before byte {end:,}.")
+                        raise StorageRefusedError(f"{self.url(key)} ends before byte {end:,}.")
                     deadline = time.monotonic() + self._timeout * (1 + len(buffer) / PART_BYTES)
                     while time.monotonic() < deadline and (data := body.read(_READ_BYTES)):
                         buffer[done : done + len(data)] = data
@@ -130,14 +157,23 @@ class S3Store(ObjectStore):
             self.size(key)
             return False
         try:
-            with self._request("write", key) as client:
-                client.put_object(Bucket=self._bucket, Key=self._key(key), Body=data, IfNoneMatch="*")
-        except _RefusedCondition:
+            self._create(key, data, ATTEMPTS)
+        except _Exists:
             # It may be our own first attempt, whose answer was lost.
             with suppress(NotFoundError):
                 return self.size(key) == len(data) and self.read_range(key, 0, len(data)) == data
             return False
         return True
+
+    def _create(self, key: str, data: bytes, attempts: int) -> None:
+        try:
+            with self._request("write", key) as client:
+                client.put_object(Bucket=self._bucket, Key=self._key(key), Body=data, IfNoneMatch="*")
+        except _Race:
+            if attempts == 1:
+                raise
+            time.sleep(random.uniform(0, RACE_PAUSE_SECONDS))
+            self._create(key, data, attempts - 1)
 
     def list(self, *, recursive: bool = True) -> Iterator[ObjectInfo]:
         with self._request("list") as client:
@@ -154,15 +190,19 @@ class S3Store(ObjectStore):
 
     def discard_unfinished(self, keys: Iterable[str]) -> None:
         for key in keys:  # one by one, because MinIO lists uploads only by their exact key
-            with self._request("list the uploads of", key) as client:
-                answer = client.list_multipart_uploads(Bucket=self._bucket, Prefix=self._key(key))
+            try:
+                with self._request("list the uploads of", key) as client:
+                    answer = client.list_multipart_uploads(Bucket=self._bucket, Prefix=self._key(key))
+            except _Denied:
+                return  # that right covers the whole bucket, so many lack it; a lifecycle rule then does this job
             for upload in answer.get("Uploads", ()):
                 if upload["Key"] == self._key(key):
                     self._abort(key, upload["UploadId"])
 
-    def clear(self) -> None:
+    def clear(self, keep: str | None = None) -> None:
         for info in list(self.list()):
-            self.delete(info.key)
+            if info.key.partition("/")[0] != keep:
+                self.delete(info.key)
         for prefix in (self._prefix, ""):  # MinIO lists uploads only by their exact key, or all at once
             with suppress(StorageError), self._request("list the uploads of") as client:
                 for page in client.get_paginator("list_multipart_uploads").paginate(Bucket=self._bucket, Prefix=prefix):
@@ -189,8 +229,7 @@ class S3Store(ObjectStore):
             code, message = (error.response.get("Error", {}).get(field) for field in ("Code", "Message"))
             if code in ("NoSuchKey", "404"):
                 raise NotFoundError(f"{url} does not exist.") from None
-            refused = code in ("PreconditionFailed", "ConditionalRequestConflict")
-            kind = _RefusedCondition if refused else StorageError
+            kind = _KINDS.get(code, StorageError)
             raise kind(f"Cannot {verb} {url}: {message or 'the store refused'} ({code}).") from None
         except (BotoCoreError, ValueError) as error:  # ValueError: a malformed endpoint or attempt count
             raise StorageError(f"Cannot {verb} {url}: {error}") from None

@@ -65,8 +65,11 @@ class ObjectStore(ABC):
         """Remove what killed writers of these keys left behind."""
 
     @abstractmethod
-    def clear(self) -> None:
-        """Remove everything below the root, finished or not."""
+    def clear(self, keep: str | None = None) -> None:
+        """Remove everything below the root, finished or not, but for the objects in the sub-folder `keep`."""
+
+    def check_room(self, size: int) -> None:  # noqa: B027 (a bucket cannot tell)
+        """Raise if so many bytes are known not to fit. Trying would fill the disk for everybody."""
 
     @abstractmethod
     def check_writable(self) -> None:

@@ -1,7 +1,6 @@
 """One rank of a trainer pool. It needs `torch.distributed` and no Ray."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from typing import Any, TypeVar
 
@@ -15,10 +14,9 @@ from pissa_serve.actors.adapters.spec import AdapterSpec, Origin
 from pissa_serve.actors.adapters.state import AdapterState
 from pissa_serve.actors.adapters.store import AdapterStore
 from pissa_serve.actors.adapters.transfers import Transfers
-from pissa_serve.actors.distributed.agreement import from_all_ranks
 from pissa_serve.actors.distributed.memory import keep_freed_memory
 from pissa_serve.actors.distributed.rank_call import RankCall
-from pissa_serve.actors.formats.fingerprint import fingerprint, tensor_digests
+from pissa_serve.actors.formats.shared_fingerprint import shared_fingerprint
 from pissa_serve.actors.formats.source import ModelSource
 from pissa_serve.actors.formats.tensor_reader import TensorReader
 from pissa_serve.actors.models.architecture import Architecture
@@ -49,22 +47,14 @@ class Trainer:
     def __init__(self, source: ModelSource, architecture: Architecture, settings: TrainerSettings) -> None:
         self._mixing = settings.mixing
         self._groups = groups = join(settings.layout)
-        weights = TensorReader(source.fetch(groups.place.rank), source.tensors)
-        with ThreadPoolExecutor(1) as thread:
-            hashing = thread.submit(
-                tensor_digests, TensorReader(source.fetch(), source.tensors), groups.place.rank, settings.layout.ranks
-            )
-            dtype = getattr(torch, settings.dtype)
-            self.stage = Stage(
-                architecture, groups, weights, dtype, kernels=settings.kernels, recompute=settings.recompute
-            )
-        digests = {name: digest for part in from_all_ranks(hashing.result()) for name, digest in part.items()}
-        self.base = source.record(fingerprint(source.tensors, digests))
+        weights, dtype = TensorReader(source.files, source.tensors), getattr(torch, settings.dtype)
+        self.stage = Stage(architecture, groups, weights, dtype, kernels=settings.kernels, recompute=settings.recompute)
+        self.base = source.record(shared_fingerprint(weights))
         self.budgets = budgets = choose_budgets(self.stage, settings)
         self._transfers = transfers = Transfers(groups.device)
         ledger = Ledger(budgets.device_bytes, settings.host_bytes)
         self.store = AdapterStore(groups.device, ledger, open_store(settings.spill), transfers)
-        self.pissa = PissaCache(self.stage, source, weights)
+        self.pissa = PissaCache(self.stage, source, weights, self.base.fingerprint)
         self._creator = Creator(self.stage, self.base, self.store, self.pissa, transfers)
         self._saver = Saver(groups, self.base, transfers)
         self._sampler = SamplingEngine(self.stage, self.store, StopRules(source), settings.for_sampler(budgets))

@@ -61,7 +61,7 @@ class Export:
 
     def merged(self, folder):
         store, layout = open_store(str(folder)), model_layout(self.source, list(self.factors))
-        weights = TensorReader(self.source.fetch(), self.source.tensors)
+        weights = TensorReader(self.source.files, self.source.tensors)
         for file in layout.files:
             model_writer.write_model_file(store, layout, file, weights, self.factors.__getitem__, self.settings.scale)
         for name, data in layout.documents().items():

@@ -12,10 +12,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from pissa_serve.actors.distributed.agreement import from_all_ranks
 from pissa_serve.actors.formats.byte_reader import ByteReader
-from pissa_serve.actors.formats.fingerprint import fingerprint, tensor_digests
+from pissa_serve.actors.formats.fingerprint import fingerprint, hashing_shares, tensor_digests
 from pissa_serve.actors.formats.source import resolve_source
 from pissa_serve.clients.errors import InvalidRequestError, ModelError, StorageError
+from tests.actors.training.pool import run_pool
 from tests.tiny_models import tiny_model
 
 COMMIT = "c0ffee" * 6 + "abcd"
@@ -23,8 +25,8 @@ FIRST_SHARD = "model-00001-of-*"
 
 
 def fingerprint_of(source, shares=1):
-    reader = ByteReader(source.fetch(), source.tensors)
-    parts = [tensor_digests(reader, share, shares) for share in range(shares)]
+    reader, files = ByteReader(source.files, source.tensors), {entry.file for entry in source.tensors.values()}
+    parts = [tensor_digests(reader, share) for share in hashing_shares(source.tensors, [files] * shares)]
     assert sum(map(len, parts)) == len(source.tensors)
     return fingerprint(source.tensors, {name: digest for part in parts for name, digest in part.items()})
 
@@ -100,8 +102,8 @@ class Hub(BaseHTTPRequestHandler):
 
     def do_GET(self):
         folder, path = self.server.folder, self.path.partition("?")[0]
-        if self.server.down:
-            self.answer(503)
+        if status := self.server.fault(self.command, path):
+            self.answer(status, {"Retry-After": "0"})
         elif "org/tiny" not in path:
             self.answer(401, {"X-Error-Code": "GatedRepo" if "gated" in path else "RepoNotFound"})
         elif path.endswith("/revision/old"):
@@ -136,7 +138,7 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.folder, server.fetched, server.down = tiny_model("llama", shard_size="100KB"), [], False
+        server.folder, server.fetched, server.fault = tiny_model("llama", shard_size="100KB"), [], lambda *_: None
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         endpoint = f"http://127.0.0.1:{server.server_port}"
         for name, value in {
@@ -162,7 +164,7 @@ def test_a_hub_model_is_pinned_and_planned_without_its_weights(hub):
 @pytest.mark.parametrize("revision", [None, COMMIT])
 def test_a_model_that_was_fetched_serves_while_the_hub_is_down(hub, revision):
     expected = fingerprint_of(resolve_source("org/tiny"))
-    hub.down = True
+    hub.fault = lambda *_: 503
     source = resolve_source("org/tiny", revision)
     assert (source.revision, fingerprint_of(source)) == (COMMIT, expected)
     with pytest.raises(StorageError, match="Cannot fetch org/other"):
@@ -176,3 +178,46 @@ def test_a_model_that_was_fetched_serves_while_the_hub_is_down(hub, revision):
 def test_the_hubs_refusals_are_explained(hub, model, revision, message):
     with pytest.raises(ModelError, match=message):
         resolve_source(model, revision)
+
+
+@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize("text", ["/api/", INDEX, ".safetensors"])
+def test_a_passing_refusal_of_the_hub_is_retried(hub, status, text):
+    left = iter([status] * 2)
+    hub.fault = lambda method, path: next(left, None) if text in path else None
+    assert fingerprint_of(resolve_source("org/tiny")) == fingerprint_of(resolve_source(str(hub.folder)))
+    assert next(left, None) is None
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_lasting_one_is_named_though_part_of_the_model_is_cached(hub, status):
+    resolve_source("org/tiny")
+    hub.fault = lambda *_: status
+    with pytest.raises(StorageError, match=f"from the Hub: it answered {status} .* 5 times"):
+        resolve_source("org/tiny")
+
+
+def test_only_the_files_that_are_read_are_downloaded(hub):
+    source = resolve_source("org/tiny")
+    first, last = "model.layers.0.mlp.up_proj.weight", "model.layers.1.mlp.up_proj.weight"
+    hub.fetched.clear()
+    source.fetch([first], 3)
+    assert hub.fetched == [source.tensors[first].file]
+    tensor_digests(ByteReader(source.files, source.tensors), [first, last, last])
+    assert hub.fetched == [source.tensors[name].file for name in (first, last)]
+
+
+def files_of_each_rank(pool):
+    return pool.base.fingerprint, from_all_ranks(pool.pissa._weights.files_read)
+
+
+def test_a_pipeline_stage_reads_and_hashes_only_the_files_of_its_layers(tmp_path):
+    source = resolve_source(str(model := tiny_model("llama", shard_size="60KB", tie_word_embeddings=False)))
+    found, files = run_pool(model, tmp_path, files_of_each_rank, layout={"pp": 2})
+    assert found == fingerprint_of(source)
+    for stage, read in enumerate(files):
+        ends = ("model.embed_tokens",) if stage == 0 else ("model.norm", "lm_head")
+        own = {
+            entry.file for name, entry in source.tensors.items() if name.startswith((f"model.layers.{stage}.", *ends))
+        }
+        assert read == own != set().union(*files)

@@ -145,3 +145,36 @@ def test_a_short_stream_that_fails_stores_nothing(store):
     with pytest.raises(ZeroDivisionError):
         store.write("file", (bytes(10 // divisor) for divisor in (1, 0)))
     assert keys(store) == []
+
+
+def test_a_conditional_write_that_met_another_is_retried(s3_bucket, s3_proxy):
+    store = open_store(s3_bucket)
+    s3_proxy.spoil("409", "PUT", times=2)
+    assert store.put_if_absent("once", b"mine") and store.read("once") == b"mine"
+    s3_proxy.spoil("409", "PUT", times=100)
+    with pytest.raises(StorageError, match="ConditionalRequestConflict"):
+        store.put_if_absent("never", b"mine")
+
+
+def test_the_right_to_list_uploads_is_not_needed(s3_bucket, s3_proxy):
+    store = open_store(f"{s3_bucket}/job")
+    s3_proxy.spoil("403", "GET", "uploads", times=100)
+    store.check_writable()
+    store.put("file", LARGE)
+    store.discard_unfinished(["file"])
+    store.clear()
+    assert keys(store) == [] and any("uploads" in path for method, path in s3_proxy.requests if method == "GET")
+
+
+def test_clearing_can_spare_one_folder(store):
+    for key in ("a/1", "a/b/2", "ab/3", "4"):
+        store.put(key, b"")
+    store.clear(keep="a")
+    assert keys(store) == ["a/1", "a/b/2"]
+
+
+def test_a_folder_says_ahead_that_something_cannot_fit(tmp_path):
+    store = open_store(str(tmp_path / "not/made/yet"))
+    store.check_room(1)
+    with pytest.raises(StorageError, match=r"Cannot write 1,152,921,504,606,846,976 bytes.*free"):
+        store.check_room(2**60)

@@ -1,6 +1,7 @@
 """Adapters in and out: exports for stock PEFT and transformers, PEFT's adapters, and init jobs' checkpoints."""
 
 import json
+import shutil
 from unittest import mock
 
 import pytest
@@ -15,7 +16,7 @@ from pissa_serve.actors.formats.checkpoint_index import read_index
 from pissa_serve.actors.pissa.distributed import run_distributed
 from pissa_serve.actors.pissa.plan import plan_job
 from pissa_serve.actors.storage.store import open_store
-from pissa_serve.clients.errors import ArtifactError
+from pissa_serve.clients.errors import ArtifactError, ModelError
 from pissa_serve.clients.schemas.init import InitRequest
 from tests.actors.training.oracle import joined
 from tests.actors.training.pool import assert_near, batch, describe, run_pool, spec
@@ -145,3 +146,27 @@ def test_a_step_zero_checkpoint_trains_like_the_pools_own_pissa_and_only_on_its_
     export_peft(checkpoint, *describe(folder), str(tmp_path / "peft"))
     with pytest.raises(ArtifactError, match="belongs to"):
         run_pool(other, tmp_path, imported, tmp_path / "peft")
+
+
+def with_changed_files(pool, model):
+    pool.create("lora", spec())
+    checkpoint, (source, architecture) = pool.save("lora"), describe(model)
+    original = (model / "model.safetensors").read_bytes()
+    (model / "model.safetensors").write_bytes((tiny_model("llama", seed=1) / "model.safetensors").read_bytes())
+    with pytest.raises(ModelError, match="have changed since the pool loaded them"):
+        export_merged(checkpoint, source, architecture, str(pool.scratch / "merged"))
+    assert not (pool.scratch / "merged/config.json").exists()
+    with pytest.raises(ModelError, match="have changed since the pool loaded them"):
+        pool.create("pissa", spec("pissa"))
+    (model / "model.safetensors").write_bytes(original[:-100])
+    with pytest.raises(ModelError, match=r"have changed since the pool loaded them.*ends before"):
+        export_merged(checkpoint, source, architecture, str(pool.scratch / "merged"))
+    (model / "model.safetensors").write_bytes(original)
+    pool.create("pissa", spec("pissa"))
+    assert "config.json" in export_merged(checkpoint, source, architecture, str(pool.scratch / "merged"))
+
+
+def test_a_merged_export_and_a_pissa_start_refuse_files_that_are_no_longer_the_pools(tmp_path):
+    tiny_model("llama", seed=1)
+    model = shutil.copytree(tiny_model("llama"), tmp_path / "model")
+    run_pool(model, tmp_path, with_changed_files, model)
