@@ -1,6 +1,7 @@
 """Sum an adapter's gradient over the ranks, and apply it with AdamW."""
 
 import math
+from collections.abc import Mapping
 
 import torch
 import torch.distributed as dist
@@ -8,13 +9,19 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from pissa_serve.actors.adapters.flat_layout import ALIGNMENT, FlatLayout
-from pissa_serve.actors.adapters.state import AdapterState
+from pissa_serve.actors.adapters.state import AdapterState, Bounds
+from pissa_serve.actors.distributed.agreement import largest
+from pissa_serve.actors.distributed.refusals import GradientDroppedError
 from pissa_serve.actors.models.megatron.process_groups import Groups
 from pissa_serve.clients.errors import InvalidRequestError
 from pissa_serve.clients.schemas.training import AdamSettings, StepResult
 
 MAX_NORM = math.sqrt(torch.finfo(torch.float32).max)
 """Above this, the squares that Adam keeps would overflow."""
+MAX_WEIGHT = 1e38
+"""Below this, a weight and its difference from PiSSA's start are finite, in bf16 too."""
+TRIAL_ELEMENTS = 2**22
+_STEPPED = ("weight", "exp_avg", "exp_avg_sq")
 
 
 def commit_gradient(adapter: AdapterState, groups: Groups) -> None:
@@ -26,11 +33,11 @@ def adam_step(adapter: AdapterState, settings: AdamSettings, groups: Groups) -> 
     """Like torch's AdamW followed by `zero_grad()`: with no gradient pending, nothing changes."""
     if "grad" not in adapter.tensors:
         return drop_gradient(adapter)
-    gradient = adapter.tensors.pop("grad")
-    norm = _norm(gradient, adapter.layout, groups)
+    norm = _norm(adapter.tensors["grad"], adapter.layout, groups)
     if not norm < MAX_NORM:
-        raise InvalidRequestError("The gradient's norm is not finite. The gradient was dropped, and no step was taken.")
-    return _apply(adapter, gradient, norm, settings)
+        drop_gradient(adapter)
+        raise GradientDroppedError("The gradient's norm is not finite. It was dropped, and no step was taken.")
+    return _apply(adapter, adapter.tensors["grad"], norm, settings)
 
 
 def commit_and_step(adapter: AdapterState, settings: AdamSettings, groups: Groups) -> StepResult:
@@ -39,7 +46,6 @@ def commit_and_step(adapter: AdapterState, settings: AdamSettings, groups: Group
     norm = _norm(gradient, adapter.layout, groups)
     if not norm < MAX_NORM:
         raise InvalidRequestError("The gradient's norm is not finite. The request has changed nothing.")
-    adapter.tensors.pop("grad", None)
     return _apply(adapter, gradient, norm, settings)
 
 
@@ -66,10 +72,48 @@ def _total_gradient(adapter: AdapterState, groups: Groups) -> Tensor:
 
 
 def _apply(adapter: AdapterState, gradient: Tensor, norm: float, settings: AdamSettings) -> StepResult:
+    """A refusal changes nothing, and leaves `gradient` as it is."""
     state = adapter.tensors
-    if settings.grad_clip_norm and (factor := settings.grad_clip_norm / (norm + 1e-6)) < 1:
-        gradient.mul_(factor)
-    adapter.weights_changed()
+    clipping = min(1.0, settings.grad_clip_norm / (norm + 1e-6)) if settings.grad_clip_norm else 1.0
+    bounds = _bounds_after_step(adapter, norm, settings)
+    safe = bounds.weight < MAX_WEIGHT
+    if largest(not safe and _overflows(state, gradient, clipping, settings)):
+        raise InvalidRequestError(
+            "The step would make weights infinite. Lower the learning rate or the weight decay. "
+            "The request has changed nothing."
+        )
+    if clipping < 1:
+        gradient.mul_(clipping)
+    state.pop("grad", None)
+    adapter.weights_changed(bounds if safe else None)
+    _adamw(state, gradient, settings)
+    return StepResult(grad_norm=norm, step=int(state["step"]))
+
+
+def _bounds_after_step(adapter: AdapterState, norm: float, settings: AdamSettings) -> Bounds:
+    """They prove nearly every step safe, without a look at the tensors."""
+    weight, moment = adapter.bounds or (_largest(adapter.tensors["weight"]), _largest(adapter.tensors["exp_avg"]))
+    moment = max(moment, norm)
+    decayed = weight * abs(1 - settings.learning_rate * settings.weight_decay)
+    return Bounds(decayed + settings.learning_rate / (1 - settings.beta1) * moment / settings.eps, moment)
+
+
+def _largest(values: Tensor) -> float:
+    return torch.stack(values.aminmax()).abs().max().item() if len(values) else 0.0
+
+
+def _overflows(state: Mapping[str, Tensor], gradient: Tensor, clipping: float, settings: AdamSettings) -> bool:
+    """Take the step on copies, a piece at a time."""
+    for start in range(0, len(gradient), TRIAL_ELEMENTS):
+        piece = slice(start, start + TRIAL_ELEMENTS)
+        trial = {kind: state[kind][piece].clone() for kind in _STEPPED} | {"step": state["step"].clone()}
+        _adamw(trial, gradient[piece] * clipping, settings)
+        if not trial["weight"].abs().max() < MAX_WEIGHT:
+            return True
+    return False
+
+
+def _adamw(state: Mapping[str, Tensor], gradient: Tensor, settings: AdamSettings) -> None:
     adamw(
         [state["weight"]],
         [gradient],
@@ -86,7 +130,6 @@ def _apply(adapter: AdapterState, gradient: Tensor, norm: float, settings: AdamS
         eps=settings.eps,
         maximize=False,
     )
-    return StepResult(grad_norm=norm, step=int(state["step"]))
 
 
 def _norm(gradient: Tensor, layout: FlatLayout, groups: Groups) -> float:

@@ -1,6 +1,7 @@
 """One adapter's whole training state on one rank."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +12,13 @@ from pissa_serve.actors.models.adapting import Operands
 
 PENDING = ("grad", "partial")
 """Present only at times: the gradient of finished requests, and that of the request under way."""
+
+
+class Bounds(NamedTuple):
+    """No weight, and no first moment, is larger on this rank."""
+
+    weight: float
+    moment: float
 
 
 def inventory(spec: AdapterSpec, size: int, frozen: bool) -> dict[str, tuple[int, ...]]:
@@ -56,14 +64,16 @@ class AdapterState:
         self.spec, self.layout, self.frozen = spec, layout, frozen
         self.tensors = dict(tensors)
         self._terms: list[Tensor] | None = None
+        self.bounds: Bounds | None = None
+        """Like the terms, they can be made again from the tensors."""
 
     def open_request(self, first_piece: bool) -> None:
         if first_piece:
             self.tensors.pop("partial", None)
             self.tensors["partial"] = torch.zeros_like(self.tensors["weight"])
 
-    def weights_changed(self) -> None:
-        self._terms = None
+    def weights_changed(self, bounds: Bounds | None = None) -> None:
+        self._terms, self.bounds = None, bounds
 
     def operands(self, learning: bool = False) -> list[Operands]:
         """The terms are made at the first pass after a step, and then kept. A learner's gradient goes to `partial`."""

@@ -16,8 +16,9 @@ from pissa_serve.actors.adapters.spills import Spill, Spills
 from pissa_serve.actors.adapters.state import AdapterState, buffer_bytes, operand_bytes
 from pissa_serve.actors.adapters.transfers import Transfer, Transfers
 from pissa_serve.actors.distributed.agreement import largest, together
+from pissa_serve.actors.distributed.refusals import NoRoomError
 from pissa_serve.actors.storage.store import ObjectStore
-from pissa_serve.clients.errors import ConflictError, InvalidRequestError, PissaError
+from pissa_serve.clients.errors import ConflictError, PissaError
 from pissa_serve.clients.schemas.pools import Tier
 
 Copy = Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]]
@@ -66,9 +67,9 @@ class AdapterStore:
             raise ConflictError(f"There already is an adapter {name}.")
         buffers, budget = buffer_bytes(spec, layout.size, frozen), self.ledger.budgets["device"]
         if (size := largest(sum(buffers))) > budget:
-            raise InvalidRequestError(
+            raise NoRoomError(
                 f"The adapter needs {size:,} bytes on a rank, and the pool has {budget:,} for all "
-                "adapters. Choose a lower rank or expert rank, or fewer targets."
+                "adapters (device_bytes). Choose a lower rank or expert rank, or fewer targets."
             )
         # One whose state fits is never locked out for its operands. It then has the device to itself.
         on_device = min(largest(sum(buffers) + operand_bytes(spec, layout, frozen)), budget)

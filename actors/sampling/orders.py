@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from pissa_serve.actors.distributed.refusals import NoRoomError
 from pissa_serve.actors.models.vocabulary import check_ids
-from pissa_serve.clients.errors import InvalidRequestError
 from pissa_serve.clients.schemas.sampling import SampleRequest
 
 
@@ -37,7 +37,7 @@ def sample_length(request: SampleRequest, vocab_size: int, max_sequence_tokens: 
     limits = {"max_sequence_tokens": max_sequence_tokens, "cache_tokens": cache_tokens or max_sequence_tokens}
     for setting, limit in limits.items():
         if length > limit:
-            raise InvalidRequestError(
+            raise NoRoomError(
                 f"The prompt and its continuation need {length:,} tokens. This pool takes {limit:,} ({setting})."
             )
     if request.max_tokens:

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from pissa_serve.actors.models.packing import plan_micro_batches
 from pissa_serve.clients.errors import InvalidRequestError
-from pissa_serve.clients.schemas.training import Datum, Loss
+from pissa_serve.clients.schemas.training import AdamSettings, Datum, Loss
 from tests.actors.training.oracle import ModelOracle
 from tests.actors.training.pool import assert_identical, assert_near, batch, from_first_rank, run_pool, spec, work
 from tests.tiny_models import tiny_model
@@ -90,6 +90,58 @@ def bad_neighbours(pool):
 @pytest.mark.parametrize(("family", "layout"), [("llama", {"pp": 2}), ("qwen3_moe", {"tp": 2, "ep": 2})], ids=str)
 def test_a_bad_request_fails_alone_in_a_shared_pass(family, layout, tmp_path):
     run_pool(tiny_model(family), tmp_path, bad_neighbours, layout=layout)
+
+
+def overflowing_steps(pool):
+    """The weights grow a hundred thousand million times with each step."""
+    huge = AdamSettings(learning_rate=1e6, weight_decay=1e5, grad_clip_norm=1e-3)
+    pool.create("a", spec("pissa"))
+    pool.backward("a", batch(0))
+    gradient, states = pool.store.resident("a").tensors["grad"].clone(), [pool.state("a")]
+    for _ in range(3):
+        pool.optimize("a", huge)
+        pool.store.resident("a").tensors["grad"] = gradient.clone()  # a pass over such weights would overflow
+        states.append(pool.state("a"))
+    for _ in range(2):
+        with pytest.raises(InvalidRequestError, match="would make weights infinite"):
+            pool.optimize("a", huge)
+        assert_identical(pool.state("a"), states[-1])
+        pool.evict("a")  # which forgets what was known of its size
+    # Its bounds prove nothing now, but a step that is safe is still taken.
+    assert pool.optimize("a", AdamSettings(learning_rate=1e-3, eps=1e-30)).step == 4
+    return states
+
+
+def test_a_step_that_would_overflow_fails_and_changes_nothing(tmp_path):
+    states = run_pool(tiny_model("llama"), tmp_path, overflowing_steps, layout={"tp": 2})
+    names = [name for name in states[0] if name.endswith(".weight")]
+    weights = [states[0][name].clone().requires_grad_() for name in names]
+    optimizer = torch.optim.AdamW(weights, 1e6, (0.9, 0.95), weight_decay=1e5)
+    for state in [*states[1:], None]:
+        for name, weight in zip(names, weights, strict=True):
+            weight.grad = states[0][name.replace(".weight", ".grad")].clone()
+        torch.nn.utils.clip_grad_norm_(weights, 1e-3)
+        optimizer.step()
+        assert all(weight.isfinite().all() for weight in weights) == (state is not None)
+        for name, weight in zip(names, weights, strict=True) if state else ():
+            assert_near({name: state[name].double()}, {name: weight.detach().double()})
+
+
+def overflowing_train_step(pool):
+    pool.create("a", spec(targets=["q_proj"]))
+    weight = pool.store.resident("a").tensors["weight"]
+    weight[weight != 0] = 1e27  # A alone: while B is zero, the pass stays finite
+    pool.backward("a", batch(0, weight=1e-20))
+    before = pool.state("a")
+    [refusal] = pool.passes(
+        {"a": batch(1, weight=1e-20)}, step=AdamSettings(learning_rate=1e6, weight_decay=1e6)
+    ).values()
+    assert "would make weights infinite" in str(refusal)
+    assert_identical(pool.state("a"), before)
+
+
+def test_a_train_step_that_would_overflow_leaves_the_earlier_gradient(tmp_path):
+    run_pool(tiny_model("llama"), tmp_path, overflowing_train_step)
 
 
 def in_pieces(pool):
