@@ -17,6 +17,7 @@ import psutil
 import ray
 
 from pissa_serve.actors.distributed.memory import is_out_of_memory
+from pissa_serve.actors.distributed.pulse import Pulse
 from pissa_serve.actors.distributed.rank_call import RankCall
 from pissa_serve.actors.distributed.rank_reports import take_reports
 from pissa_serve.actors.launch.gpu_environment import prepare_gpu
@@ -49,6 +50,7 @@ class RankActor:
         self._gpu = prepare_gpu()
         self._worker: Any = None
         self._listener: int | None = None
+        self._pulse: Pulse | None = None
 
     def node(self) -> str:
         return str(ray.get_runtime_context().get_node_id())
@@ -89,6 +91,7 @@ class RankActor:
 
     def call(self, call: RankCall[Any]) -> Any:
         take_reports()  # those of an earlier call that nobody listened to
+        self._pulse = Pulse(on_gpu=self._gpu is not None)
         return self._attempt(lambda: self._worker.handle(call))
 
     def handle(self, message: bytes) -> bytes | Failure | None:
@@ -102,8 +105,9 @@ class RankActor:
         return outcome
 
     @ray.method(concurrency_group="reports")
-    def reports(self) -> list[Any]:
-        return take_reports()
+    def reports(self) -> tuple[list[Any], object]:
+        """And the pulse of the thread that takes the calls."""
+        return take_reports(), self._pulse and self._pulse.take()
 
     def _join(self, nodes: list[str], rendezvous: Rendezvous) -> None:
         threads = max(1, usable_cores() // nodes.count(nodes[self._rank]))

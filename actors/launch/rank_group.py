@@ -12,6 +12,7 @@ from ray.exceptions import RayError
 from pissa_serve.actors.distributed.rank_call import RankCall
 from pissa_serve.actors.launch.rank_actor import Failure, RankActor
 from pissa_serve.actors.launch.reservation import Reservation
+from pissa_serve.actors.launch.watchdog import Watchdog
 from pissa_serve.actors.training.calls import Reply
 from pissa_serve.clients.errors import JobCancelledError, PissaError, RankError
 from pissa_serve.clients.schemas.pools import RankInfo
@@ -22,7 +23,6 @@ INLINE_BYTES = 2**15
 """A longer message goes into Ray's object store once. Copying a shorter one for each rank costs less."""
 QUICK_SECONDS = 1.0
 POLL_SECONDS = 0.2
-FROZEN_SECONDS = 600
 GRACE_SECONDS = 2.0
 """How long after a failure the other ranks get to finish, or to turn out to be its cause."""
 
@@ -140,7 +140,7 @@ class RankGroup:
         pending = {call: rank for rank, call in enumerate(calls)}
         results: list[Any] = [None] * len(calls)
         failures: list[Failure] = []
-        heard = [time.monotonic()] * len(calls)
+        watchdog = Watchdog(len(calls))
         try:
             while pending:
                 ready, _ = ray.wait(list(pending), num_returns=len(pending), timeout=POLL_SECONDS)
@@ -151,7 +151,7 @@ class RankGroup:
                         failures.append(results[rank])
                         deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
                 if on_progress and not failures:
-                    self._relay(on_progress, heard)
+                    self._relay(on_progress, watchdog, list(pending.values()))
                 if pending and cancelled and cancelled():
                     raise JobCancelledError("The job was cancelled.")
                 if time.monotonic() >= deadline:
@@ -168,16 +168,16 @@ class RankGroup:
             raise _root_cause(failures)
         return results
 
-    def _relay(self, on_progress: Callable[[int, Any], None], heard: list[float]) -> None:
+    def _relay(self, on_progress: Callable[[int, Any], None], watchdog: Watchdog, busy: list[int]) -> None:
         asked = [actor.reports.remote() for actor in self._actors]
         ray.wait(asked, num_returns=len(asked), timeout=GRACE_SECONDS)
         for rank, answer in enumerate(asked):
             with suppress(RayError):  # a dead rank shows in the call itself
-                for value in ray.get(answer, timeout=0):
+                reports, pulse = ray.get(answer, timeout=0)
+                watchdog.hear(rank, pulse, bool(reports))
+                for value in reports:
                     on_progress(rank, value)
-                heard[rank] = time.monotonic()
-            if time.monotonic() - heard[rank] > FROZEN_SECONDS:
-                raise RankError(f"Rank {rank} has shown no sign of life for {FROZEN_SECONDS} s.")
+        watchdog.check(busy)
 
 
 def _deadline(timeout: float | None) -> float:

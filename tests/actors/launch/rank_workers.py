@@ -9,6 +9,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from pissa_serve.actors.distributed.pulse import excused
 from pissa_serve.actors.distributed.rank_call import RankCall
 from pissa_serve.actors.distributed.rank_reports import report_progress
 from pissa_serve.clients.errors import ModelError, StorageError
@@ -56,6 +57,12 @@ class Worker:
         while not Path(gate).exists():
             time.sleep(0.02)
         report_progress("last")
+
+    def outwork(self, seconds):
+        if self.rank == 1:
+            with excused():
+                time.sleep(seconds)
+        dist.barrier()
 
     def refuse(self):
         raise ModelError("refused by all")

@@ -8,7 +8,7 @@ import pytest
 import torch
 from huggingface_hub import constants
 
-from pissa_serve.actors.launch import rank_group
+from pissa_serve.actors.launch import watchdog
 from pissa_serve.actors.launch.machine import cpu_quota, local_gpus, local_ranks, logical_cpus, usable_cores
 from pissa_serve.actors.launch.rank_group import RankGroup
 from pissa_serve.actors.launch.reservation import available_ranks
@@ -54,7 +54,7 @@ def test_ranks_share_a_process_group_and_report_progress(group, tmp_path):
 
 
 def test_a_frozen_rank_is_found_in_a_call_without_a_deadline(group, monkeypatch):
-    monkeypatch.setattr(rank_group, "FROZEN_SECONDS", 1)
+    monkeypatch.setattr(watchdog, "FROZEN_SECONDS", 1)
     frozen = psutil.Process(group.call(Method("describe"))[1]["pid"])
     frozen.suspend()
     try:
@@ -63,6 +63,13 @@ def test_a_frozen_rank_is_found_in_a_call_without_a_deadline(group, monkeypatch)
     finally:
         with suppress(psutil.NoSuchProcess):
             frozen.kill()
+
+
+def test_ranks_that_are_stuck_in_one_call_are_found_and_one_that_waits_for_a_working_peer_is_not(group, monkeypatch):
+    monkeypatch.setattr(watchdog, "STUCK_SECONDS", 3)
+    group.call(Method("outwork", 5), on_progress=print)
+    with pytest.raises(RankError, match=r"at work \(1\) have been stuck in one call"):
+        group.call(Method("fail", "hang"), on_progress=print)
 
 
 @pytest.mark.parametrize(
