@@ -14,6 +14,17 @@ def _few_keys(value: Any) -> Any:
     return value
 
 
+def at_most(limit: int) -> BeforeValidator:
+    """For every list, after its `max_length`. pydantic would first describe each bad item, however many there are."""
+
+    def check(items: Any) -> Any:
+        if isinstance(items, list | tuple) and len(items) > limit:
+            raise ValueError(f"there are {len(items):,} items, and at most {limit:,} are allowed")
+        return items
+
+    return BeforeValidator(check)
+
+
 DType = Literal["float32", "bfloat16", "float16"]
 Location = Annotated[str, StringConstraints(min_length=1, max_length=2048, pattern=r"^[^\x00-\x1f]+$")]
 """A Hub id, a folder or an `s3://` prefix."""

@@ -1,10 +1,10 @@
 """A request that a pool has accepted, and in time its outcome."""
 
-from typing import Any, Generic, Literal
+from typing import Annotated, Generic, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field
 
-from pissa_serve.clients.schemas.base import Answer, Item, Schema
+from pissa_serve.clients.schemas.base import Answer, Item, Schema, at_most
 from pissa_serve.clients.schemas.problems import Problem
 
 Kind = Literal[
@@ -32,13 +32,7 @@ class FutureInfo(Receipt, Generic[Item]):
 
 
 class WaitRequest(Schema):
-    ids: list[str] = Field(min_length=1, max_length=MAX_WAITED_FUTURES, fail_fast=True)
+    ids: Annotated[
+        list[str], Field(min_length=1, max_length=MAX_WAITED_FUTURES, fail_fast=True), at_most(MAX_WAITED_FUTURES)
+    ]
     wait: float = Field(0, ge=0, le=MAX_WAIT_SECONDS, description="Seconds to wait for the first of them to end.")
-
-    @field_validator("ids", mode="before")
-    @classmethod
-    def _check_count(cls, ids: Any) -> Any:
-        """Before the items, of which a large body has millions."""
-        if isinstance(ids, list) and len(ids) > MAX_WAITED_FUTURES:
-            raise ValueError(f"one call waits for at most {MAX_WAITED_FUTURES:,} futures")
-        return ids

@@ -5,11 +5,13 @@ from typing import Annotated
 
 from pydantic import Field, StringConstraints
 
-from pissa_serve.clients.schemas.base import Schema
+from pissa_serve.clients.schemas.base import Schema, at_most
 
 LoraRank = Annotated[int, Field(ge=1, le=65536)]
 Target = Annotated[str, StringConstraints(min_length=1, max_length=200)]
 Layer = Annotated[int, Field(ge=0)]
+Targets = Annotated[tuple[Target, ...], Field(min_length=1, max_length=256), at_most(256)]
+Layers = Annotated[tuple[Layer, ...], Field(min_length=1, max_length=4096), at_most(4096)]
 
 
 class LoraOptions(Schema):
@@ -17,15 +19,11 @@ class LoraOptions(Schema):
 
     alpha: float | None = Field(None, ge=1e-6, le=1e6, description="Default: the rank.")
     rslora: bool = Field(False, description="Scale by alpha/√rank in place of alpha/rank.")
-    targets: tuple[Target, ...] | None = Field(
+    targets: Targets | None = Field(
         None,
-        min_length=1,
-        max_length=256,
         description="Projection names, such as q_proj. Default: every projection but routers and the output head.",
     )
-    layers: tuple[Layer, ...] | None = Field(
-        None, min_length=1, max_length=4096, description="Layer numbers, from 0. Default: all."
-    )
+    layers: Layers | None = Field(None, description="Layer numbers, from 0. Default: all.")
     expert_rank: LoraRank | None = Field(None, description="Rank of each routed expert's adapter. Default: the rank.")
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, StringConstraints
 
-from pissa_serve.clients.schemas.base import Answer, Location, Name, Schema, Seed
+from pissa_serve.clients.schemas.base import Answer, Location, Name, Schema, Seed, at_most
 from pissa_serve.clients.schemas.training import MAX_SEQUENCE_TOKENS, PerToken, TokenId
 
 StopString = Annotated[str, StringConstraints(min_length=1, max_length=256)]
@@ -20,8 +20,8 @@ class SampleRequest(Schema):
     top_k: int | None = Field(None, ge=1, le=2**31)
     top_p: float = Field(1.0, gt=0, le=1)
     seed: Seed | None = Field(None, description="Default: a fresh one.")
-    stop: tuple[TokenId | StopString, ...] = Field(
-        (), max_length=256, description="Token ids and strings that end a sample, which then includes them."
+    stop: Annotated[tuple[TokenId | StopString, ...], Field(max_length=256), at_most(256)] = Field(
+        (), description="Token ids and strings that end a sample, which then includes them."
     )
     ignore_eos: bool = Field(False, description="Go on past the model's end-of-sequence tokens.")
     prompt_logprobs: bool = False

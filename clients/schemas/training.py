@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from pissa_serve.clients.schemas.base import Answer, Schema
+from pissa_serve.clients.schemas.base import Answer, Schema, at_most
 
 MAX_SEQUENCE_TOKENS = 2**20
 MAX_SEQUENCES = 2**16
@@ -22,7 +22,12 @@ def _named(loss: Any) -> Any:
 Item = TypeVar("Item")
 Listed = Annotated[list[Item], Field(fail_fast=True)]
 """Refused at its first bad item: describing millions of them would stall the server."""
-PerToken = Annotated[Listed[Item], Field(min_length=1, max_length=MAX_SEQUENCE_TOKENS), BeforeValidator(_as_list)]
+PerToken = Annotated[
+    Listed[Item],
+    Field(min_length=1, max_length=MAX_SEQUENCE_TOKENS),
+    at_most(MAX_SEQUENCE_TOKENS),
+    BeforeValidator(_as_list),
+]
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 LossName = Literal["cross_entropy", "importance_sampling", "ppo", "cispo", "dro"]
 AdapterDType = Literal["float32", "bfloat16"]
@@ -81,7 +86,7 @@ LossOrName = Annotated[Loss, BeforeValidator(_named, json_schema_input_type=Loss
 class PassRequest(Schema):
     """A `forward_backward`."""
 
-    data: Listed[Datum] = Field(min_length=1, max_length=MAX_SEQUENCES)
+    data: Annotated[Listed[Datum], Field(min_length=1, max_length=MAX_SEQUENCES), at_most(MAX_SEQUENCES)]
     loss: LossOrName = Loss()
     return_logprobs: bool = Field(True, description="False: the result's logprobs are left empty.")
 

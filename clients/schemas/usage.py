@@ -20,6 +20,7 @@ class TenantUsage(Work):
     tenant: str
     adapters: int = Field(description="Now, whatever the period.")
     stored_bytes: int = Field(description="Now, whatever the period.")
+    result_bytes: int = Field(0, description="Of the passes' and samples' results that are still kept.")
 
 
 class Usage(Answer):

@@ -8,11 +8,12 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from pissa_serve.clients.errors import AuthenticationError
+from pissa_serve.clients.errors import AuthenticationError, TooLargeError
 from pissa_serve.service.base.logs import learn
 from pissa_serve.service.http.failures import BodyLimitError, failure_response
 from pissa_serve.service.records.keys import Keys
 
+MAX_BRACKETS = 2**20
 PROTOCOL = (b"pissa-protocol", b"2")
 """Tells the SDK that batches may be sent as columns. The first release sent no such header."""
 
@@ -64,7 +65,16 @@ class Gate:
             if (size := size + len(chunk)) > self._limit:
                 raise BodyLimitError(self._limit)
             chunks += [chunk] if chunk else []  # a single one is then not copied
-        return b"".join(chunks)
+        body = b"".join(chunks)
+        if size > MAX_BRACKETS and "json" in request.headers.get("content-type", "json").lower():
+            _check_brackets(body)
+        return body
+
+
+def _check_brackets(body: bytes) -> None:
+    """Parsing turns each pair into an object thirty times its size."""
+    if body.count(b"[") + body.count(b"{") > MAX_BRACKETS:
+        raise TooLargeError(f"The body has more than {MAX_BRACKETS:,} lists and objects, far more than any request.")
 
 
 def _key_in(headers: Headers) -> str:

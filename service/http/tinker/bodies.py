@@ -5,10 +5,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, ConfigDict, Field, StringConstraints, model_validator
 
-from pissa_serve.clients.schemas.base import Location, Schema, Seed
+from pissa_serve.clients.schemas.base import Location, Schema, Seed, at_most
 from pissa_serve.clients.schemas.lora import LoraRank
-from pissa_serve.clients.schemas.training import AdamSettings, Listed, StepRequest
+from pissa_serve.clients.schemas.training import MAX_SEQUENCE_TOKENS, AdamSettings, Item, Listed, StepRequest
 from pissa_serve.service.http.tinker.names import OWN_LABELS
+from pissa_serve.service.http.tinker.passes import MAX_CHUNKS
 
 MAX_METADATA_BYTES = 2**14
 
@@ -41,6 +42,7 @@ Metadata = Annotated[dict[str, Any], AfterValidator(_as_text)]
 Name = Annotated[str, StringConstraints(pattern=r"^[\w-][\w.=+@,-]*$", max_length=128)]
 """The SDK puts a checkpoint's name into URLs unescaped."""
 Ttl = Annotated[int, Field(ge=1, le=3660 * 86400)]
+Stops = Annotated[Listed[Item], Field(max_length=256), at_most(256)]
 Unsupported = Annotated[Any, _unsupported("")]
 
 
@@ -52,7 +54,7 @@ class Body(Schema):
 
 class CreateSession(Body):
     sdk_version: Id
-    tags: Annotated[list[Id], Field(max_length=256)] = Field(default_factory=list)
+    tags: Annotated[list[Id], Field(max_length=256), at_most(256)] = Field(default_factory=list)
     user_metadata: Metadata | None = None
     display_name: Id | None = None
     project_id: Annotated[Any, _unsupported("Unset TINKER_PROJECT_ID.")] = None
@@ -144,7 +146,7 @@ class SaveForSampler(Save):
 
 class SaveExternal(Save):
     path: Name
-    age_encryption_recipients: Annotated[list[Location], Field(min_length=1, max_length=32)] | None = None
+    age_encryption_recipients: Annotated[list[Location], Field(min_length=1, max_length=32), at_most(32)] | None = None
 
 
 class CreateSamplingSession(InSession):
@@ -161,17 +163,17 @@ def _text_only(kind: str) -> str:
 
 class TextChunk(Schema):
     type: Annotated[str, AfterValidator(_text_only)] = "encoded_text"
-    tokens: Listed[int]
+    tokens: Annotated[Listed[int], Field(max_length=MAX_SEQUENCE_TOKENS), at_most(MAX_SEQUENCE_TOKENS)]
 
 
 class Prompt(Schema):
-    chunks: Listed[TextChunk]
+    chunks: Annotated[Listed[TextChunk], Field(max_length=MAX_CHUNKS), at_most(MAX_CHUNKS)]
 
 
 class SamplingParams(Schema):
     max_tokens: int | None = None
     seed: int | None = None
-    stop: str | Listed[int] | Listed[str] | None = None
+    stop: str | Stops[int] | Stops[str] | None = None
     temperature: float = 1.0
     top_k: int = -1
     top_p: float = 1.0
