@@ -109,7 +109,7 @@ class Server(Command):
         if self.database_url:
             variables = {"PISSA_DATABASE_URL": self.database_url, "PISSA_API_REPLICAS": 2} | variables
         super().__init__(folder / "server.log", *own, *arguments, **variables)
-        self._key = variables.get("PISSA_API_KEY")
+        self.variables, self._key = variables, variables.get("PISSA_API_KEY")
 
     def __enter__(self):
         try:

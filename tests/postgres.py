@@ -8,7 +8,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -19,7 +19,7 @@ from tests.ray_cluster import eventually
 from tests.s3 import HOST
 
 PASSWORD = f"db-{secrets.token_hex(12)}"
-_cleanup = ExitStack()
+_cleanup, _running = ExitStack(), []
 
 
 def pytest_generate_tests(metafunc):
@@ -52,12 +52,16 @@ def _database(folder):
     return f"{_server()}/{name}"
 
 
+def find_initdb():
+    debian = os.pathsep.join(map(str, sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)))
+    return shutil.which("initdb") or shutil.which("initdb", path=debian)
+
+
 @functools.cache
 def _server():
     import psycopg
 
-    debian = os.pathsep.join(map(str, sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)))
-    if (initdb := shutil.which("initdb") or shutil.which("initdb", path=debian)) is None:
+    if (initdb := find_initdb()) is None:
         missing("needs a PostgreSQL server: `initdb` was not found")
     folder = Path(_cleanup.enter_context(tempfile.TemporaryDirectory(prefix="pissa-postgres-")))
     (folder / "password").write_text(PASSWORD)
@@ -74,17 +78,35 @@ def _server():
     port = free_port()
     # A time zone other than UTC shows any code that relies on it.
     options = ["-D", "data", "-h", HOST, "-p", str(port), "-k", "", "-F", "-N", "300", "--timezone=Asia/Kolkata"]
-    process = _cleanup.enter_context(subprocess.Popen([Path(initdb).resolve().with_name("postgres"), *options], **how))
-    _cleanup.callback(process.send_signal, signal.SIGQUIT)
     url = f"postgresql://pissa:{PASSWORD}@{HOST}:{port}"
 
-    def answers():
-        assert process.poll() is None, (folder / "log").read_text()
-        with suppress(psycopg.OperationalError), closing(psycopg.connect(f"{url}/postgres")):
-            return True
+    def start():
+        process = _cleanup.enter_context(
+            subprocess.Popen([Path(initdb).resolve().with_name("postgres"), *options], **how)
+        )
+        _cleanup.callback(process.send_signal, signal.SIGQUIT)
+        _running[:] = process, start
 
-    eventually(answers)
+        def answers():
+            assert process.poll() is None, (folder / "log").read_text()
+            with suppress(psycopg.OperationalError), closing(psycopg.connect(f"{url}/postgres")):
+                return True
+
+        eventually(answers)
+
+    start()
     return url
+
+
+@contextmanager
+def postgresql_stopped():
+    process, start = _running
+    process.send_signal(signal.SIGINT)  # which ends every connection
+    process.wait(120)
+    try:
+        yield
+    finally:
+        start()
 
 
 @pytest.fixture
@@ -96,10 +118,12 @@ def settings(tmp_path, database_kind):
 
 @pytest.fixture
 def database(settings):
-    """Empty but for its tables."""
+    """Empty but for its tables and its claim on the store."""
+    from pissa_serve.service.hosting.store_claim import claim_store
     from pissa_serve.service.records.database import Database
 
     made = Database(settings)
     made.migrate()
+    claim_store(settings, made)
     yield made
     made.engine.dispose()

@@ -13,6 +13,8 @@ from pissa_serve.clients.sdk.flows import Awaiting, Blocking, Flow
 from pissa_serve.clients.sdk.tickets import EndedReceipt, Ticket
 
 RETRY_SECONDS = 0.5
+LAST_LOOK_SECONDS = 0.01
+"""Only a look that waits is told why a request cannot run, and a timeout should end with that reason."""
 FUTURES_PER_LOOK = 64
 """A look at fewer is filled up with the client's other futures, whose results will be asked for next."""
 SHARED_FROM_SECONDS = 1.0
@@ -32,7 +34,8 @@ def wait_for(transport: Blocking | Awaiting, tickets: Sequence[Ticket], timeout:
     with transport.uncollected.watching(tickets):
         while waiting := [ticket for ticket in tickets if not ticket.ended]:
             asked = waiting[:MAX_WAITED_FUTURES]
-            yield from _await_news(transport, asked, deadline - time.monotonic())
+            least = LAST_LOOK_SECONDS if any(ticket.trouble for ticket in asked) else 0
+            yield from _await_news(transport, asked, max(least, deadline - time.monotonic()))
             left, now = [ticket for ticket in asked if not ticket.ended], time.monotonic()
             for ticket in left:
                 limit = (ticket.troubled_since or now) + transport.retries.patience if timeout is None else deadline

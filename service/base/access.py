@@ -10,6 +10,7 @@ from pathlib import Path
 from pissa_serve.actors.formats.source import is_hub_id
 from pissa_serve.actors.storage.store import open_store
 from pissa_serve.clients.errors import ForbiddenError, InvalidRequestError
+from pissa_serve.service.base.places import real, within
 from pissa_serve.service.base.principal import Principal
 from pissa_serve.service.base.settings import Settings
 
@@ -69,19 +70,6 @@ class Access:
 
     def _refusal(self, verb: str, location: str) -> ForbiddenError:
         return ForbiddenError(f"{self.principal.tenant} may not {verb} {location}. The server's operator can allow it.")
-
-
-def in_store(settings: Settings, place: str) -> bool:
-    """Whether it is in the server's own store, where bytes count towards a quota and the server may remove them."""
-    return within(real(place), real(settings.store_location))
-
-
-def real(place: str) -> str:
-    return place if place.startswith("s3://") else os.path.realpath(place)
-
-
-def within(place: str, root: str) -> bool:
-    return f"{place}/".startswith(f"{root.rstrip('/')}/")
 
 
 def _link_targets(place: str) -> Iterable[str]:

@@ -51,6 +51,7 @@ class Settings(BaseSettings):
     max_job_attempts: int = Field(3, ge=1)
     max_adapters: int = Field(1000, ge=1)
     max_stored_bytes: int = Field(2**40, ge=1)
+    max_result_bytes: int = Field(64 * 2**30, ge=1)
     max_queued_tokens: int = Field(2**24, ge=1)
     max_queued_requests: int = Field(10_000, ge=1)
 

@@ -15,8 +15,8 @@ KEY_FILE = "admin.key"
 
 
 @contextmanager
-def claim(folder: Path) -> Iterator[None]:
-    """Create the folder and hold it. The kernel lets go when the process ends, however it does."""
+def claim(folder: Path) -> Iterator[str]:
+    """Create the folder and hold it until the process ends, however it does. Gives what tells it from its copies."""
     with ExitStack() as stack:
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -28,7 +28,8 @@ def claim(folder: Path) -> Iterator[None]:
             ) from None
         except OSError as error:
             raise StorageError(f"Cannot use {folder} as the data folder: {error.strerror}.") from None
-        yield
+        status = os.fstat(lock.fileno())
+        yield f"folder-{status.st_ino}-{status.st_mtime_ns}"
 
 
 def administrator_key(folder: Path) -> str:
@@ -36,11 +37,15 @@ def administrator_key(folder: Path) -> str:
     path = folder / KEY_FILE
     try:
         if not path.exists() or not path.stat().st_size:
-            with open(path, "w", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-                file.write(new_secret() + "\n")
+            write_key(folder, f"{new_secret()}\n".encode())
         key = path.read_text("utf-8-sig", errors="replace").strip()
     except OSError as error:
         raise StorageError(f"Cannot use {path}: {error.strerror}.") from None
     if not re.fullmatch(KEY_PATTERN, key):
         raise StorageError(f"{path} does not hold a key. Delete it, and a new one is made.")
     return key
+
+
+def write_key(folder: Path, content: bytes) -> None:
+    with open(folder / KEY_FILE, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        file.write(content)

@@ -4,13 +4,14 @@ import os
 import shlex
 import signal
 import socket
+import threading
 from contextlib import ExitStack
 
 from pydantic import SecretStr
 
 from pissa_serve.actors.launch.machine import check_local_fit
 from pissa_serve.actors.storage.store import open_store
-from pissa_serve.clients.errors import InvalidRequestError
+from pissa_serve.clients.errors import ConflictError, InvalidRequestError
 from pissa_serve.clients.schemas.keys import KEY_PREFIX
 from pissa_serve.clients.schemas.layout import Layout
 from pissa_serve.service.base.logs import write_logs
@@ -18,6 +19,7 @@ from pissa_serve.service.base.pool_plan import plan_pool
 from pissa_serve.service.base.settings import Settings
 from pissa_serve.service.hosting import data_folder
 from pissa_serve.service.hosting.embedded_ray import embedded_ray, external_address
+from pissa_serve.service.hosting.ownership import owning
 from pissa_serve.service.records.database import Database
 from pissa_serve.service.records.jobs import JobRecords
 from pissa_serve.service.records.pools import PoolRecords
@@ -25,9 +27,15 @@ from pissa_serve.service.records.pools import PoolRecords
 
 def run_server(settings: Settings) -> None:
     """Serve until interrupted. Whatever can be refused is refused before Ray starts."""
+    lost: list[ConflictError] = []
+
+    def stop_at_once(error: ConflictError) -> None:
+        lost.append(error)
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+
     with ExitStack() as stack:
         listener, external = stack.enter_context(_listen(settings.host, settings.port)), bool(external_address())
-        stack.enter_context(data_folder.claim(settings.data_dir))
+        holder = stack.enter_context(data_folder.claim(settings.data_dir))
         write_logs(settings.data_dir / "logs", settings.log_days)
         settings, key_hint = _with_key(settings)
         open_store(settings.store_location).check_writable()
@@ -35,8 +43,7 @@ def run_server(settings: Settings) -> None:
         for plan in () if external else plans:
             check_local_fit(plan.facts.layout.ranks)
         database = Database(settings)
-        stack.enter_context(database.claim())
-        database.migrate()
+        stack.enter_context(owning(settings, database, holder, stop_at_once))
         (pools := PoolRecords(database)).configure(plans)
         for name in [name for name in os.environ if name.upper().startswith("PISSA_")]:
             del os.environ[name]  # jobs and ranks have no use for the keys
@@ -45,7 +52,7 @@ def run_server(settings: Settings) -> None:
         stack.enter_context(embedded_ray(jobs=True))
         from pissa_serve.service.pools.coordinators import Coordinators, await_start, drain
 
-        stack.callback(lambda: drain(pools.all(), settings.drain_seconds))
+        stack.callback(lambda: drain(pools.all(), 0 if lost else settings.drain_seconds))
         Coordinators(settings).supervise(pools.all())  # their ranks load while Serve starts
         from pissa_serve.service.hosting.deployment import deployed
         from pissa_serve.service.jobs import dispatcher
@@ -65,6 +72,8 @@ def run_server(settings: Settings) -> None:
                 signal.pause()
         except KeyboardInterrupt:
             print("Stopping...", flush=True)
+    if lost:
+        raise lost[0]
 
 
 def _listen(host: str, port: int) -> socket.socket:

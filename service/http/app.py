@@ -63,7 +63,7 @@ def build_app(settings: Settings) -> FastAPI:
         Adapters(settings, database, intake, coordinators),
         Training(intake, uploads),
         uploads,
-        Checkpoints(database),
+        Checkpoints(settings, database),
         Samples(settings, intake),
         Futures(database, coordinators, watch),
         Metrics(database, coordinators),

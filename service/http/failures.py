@@ -2,7 +2,6 @@
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from sqlalchemy import exc
 from starlette.exceptions import HTTPException
 
 from pissa_serve.clients.errors import (
@@ -16,6 +15,7 @@ from pissa_serve.clients.errors import (
 from pissa_serve.clients.schemas.problems import ErrorAnswer, Problem, describe_failures
 from pissa_serve.service.base.logs import logger
 from pissa_serve.service.base.redaction import redact
+from pissa_serve.service.records.database import is_outage
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 _NOT_JSON = "The body must be a JSON object, sent with Content-Type: application/json."
@@ -67,8 +67,8 @@ def _as_error(failure: Exception) -> PissaError:
     if isinstance(failure, PissaError):
         return failure
     logger.error("A request failed.", exc_info=failure)
-    if isinstance(failure, exc.OperationalError | exc.TimeoutError):
-        return UnavailableError("The server cannot reach its database.")
+    if is_outage(failure):
+        return UnavailableError("The server cannot reach its database, or cannot write to it.")
     return PissaError("The server failed unexpectedly. Its log says why.")
 
 

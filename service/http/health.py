@@ -15,6 +15,6 @@ async def healthz() -> dict[str, str]:
 
 @router.get("/readyz")
 def readyz(server: Server) -> dict[str, str]:
-    """The API reaches its database, and every pool is up."""
+    """The API can write to its database, and every pool is up."""
     server.pools.check_ready()
     return {"status": "ready"}

@@ -17,14 +17,17 @@ from pissa_serve.actors.storage.store import ObjectStore, open_store
 from pissa_serve.clients.errors import ArtifactError, ConflictError, PissaError
 from pissa_serve.clients.schemas.jobs import UNFINISHED
 from pissa_serve.clients.schemas.manifest import MANIFEST_NAME
-from pissa_serve.service.base.access import in_store, real, within
 from pissa_serve.service.base.logs import logger
+from pissa_serve.service.base.places import is_own, located, real, recorded, within
 from pissa_serve.service.base.principal import Principal
+from pissa_serve.service.base.store_marker import check_present
+from pissa_serve.service.records.holds import read_holds
 from pissa_serve.service.records.jobs import PLACES_LOCK, JobRecords, charge, find_job
 from pissa_serve.service.records.tables import JobRow, now
 
 HOLD = timedelta(minutes=5)
 PAUSE = timedelta(seconds=30)
+HELD_PAUSE = timedelta(seconds=5)
 GIVE_UP = timedelta(days=1)
 """For a destination outside the server's store, which may be gone for good."""
 
@@ -40,7 +43,8 @@ class Cleaner:
             if job.status in UNFINISHED:
                 raise ConflictError(f"Job {job.id} is {job.status}. Cancel it, and delete it once it has stopped.")
             sources = session.scalars(select(JobRow.request).where(JobRow.status.in_(UNFINISHED)))
-            if in_store(self._settings, job.place) and any(within(real(each["model"]), job.place) for each in sources):
+            models = (recorded(self._settings, real(each["model"])) for each in sources)
+            if is_own(job.place) and any(within(model, job.place) for model in models):
                 raise ConflictError(f"An unfinished job reads its model from the artifact of job {job.id}.")
             job.deleted, job.idempotency_key, job.due = True, None, job.due or now()
             held = _hold(session, job)
@@ -62,9 +66,15 @@ class Cleaner:
 
     def _clean(self, job: JobRow, held: list[JobRow]) -> None:
         """A deleted job's record stays, with its bytes, for as long as another job's points at the same files."""
-        ours, store, size = in_store(self._settings, job.place), open_store(job.place), None
+        ours, store, size = is_own(job.place), open_store(located(self._settings, job.place)), None
         removing = ours and all(row.deleted for row in held)
+        with self._database.transaction() as session:
+            if removing and read_holds(session, self._settings).cover(job.place):
+                session.execute(update(JobRow).where(JobRow.id == job.id).values(due=now() + HELD_PAUSE))
+                return
         try:
+            if ours:
+                check_present(self._settings)
             if removing:
                 _remove(store, {key for row in held for key in row.files or ()})
             elif job.files is None and job.attempts:

@@ -5,13 +5,14 @@ from pissa_serve.clients.errors import ConflictError, NotFoundError
 from pissa_serve.clients.schemas.init import InitEstimate, InitRequest
 from pissa_serve.clients.schemas.jobs import UNFINISHED, JobInfo, JobPage, JobStatus
 from pissa_serve.clients.schemas.manifest import MANIFEST_NAME
-from pissa_serve.service.base.access import Access, in_store, real
+from pissa_serve.service.base.access import Access
+from pissa_serve.service.base.places import is_own, real, recorded
 from pissa_serve.service.base.principal import Principal
 from pissa_serve.service.base.settings import Settings
 from pissa_serve.service.jobs.cleaner import Cleaner
 from pissa_serve.service.jobs.planner import Planner
 from pissa_serve.service.jobs.ray_jobs import RayJobs
-from pissa_serve.service.records.jobs import JobRecords, job_info
+from pissa_serve.service.records.jobs import JobRecords, job_info, job_request
 from pissa_serve.service.records.tables import JobRow, new_id
 
 
@@ -31,10 +32,10 @@ class InitJobs:
         )
         if InitRequest.model_validate(job.submitted) != request:
             raise ConflictError(f"This Idempotency-Key was used for another request, job {job.id}.")
-        return job_info(job)
+        return job_info(self._settings, job)
 
     def get(self, principal: Principal, job_id: str) -> JobInfo:
-        return job_info(self._records.get(principal, job_id))
+        return job_info(self._settings, self._records.get(principal, job_id))
 
     def page(self, principal: Principal, status: JobStatus | None, limit: int, after: str | None) -> JobPage:
         return self._records.page(principal, status, limit, after)
@@ -49,10 +50,10 @@ class InitJobs:
                 self._records.abandon(job, "cancelled")
             elif self._records.change(job, cancel_requested=True):
                 break
-        return job_info(job)
+        return job_info(self._settings, job)
 
     def delete(self, principal: Principal, job_id: str) -> JobInfo:
-        return job_info(Cleaner(self._records).delete(principal, job_id))
+        return job_info(self._settings, Cleaner(self._records).delete(principal, job_id))
 
     def artifact_with(self, principal: Principal, job_id: str, path: str) -> ObjectStore:
         """The job's artifact, if it has a file at this path that the principal may read."""
@@ -61,7 +62,7 @@ class InitJobs:
             raise ConflictError(f"Job {job.id} has no artifact: its status is {job.status}.")
         if path != MANIFEST_NAME and path not in job.files:
             raise NotFoundError(f"The artifact of job {job.id} has no file {path[:200]!r}.")
-        store = open_store(job.request["output"])
+        store = open_store(job_request(self._settings, job)["output"])
         Access(self._settings, principal).readable(store.url(path))  # it may have been replaced by a link
         return store
 
@@ -91,4 +92,4 @@ class InitJobs:
     def _footprint(self, request: InitRequest, estimate: InitEstimate) -> tuple[str, int]:
         """Where the job writes, and how many of those bytes count towards the quota."""
         place = real(request.output or "")
-        return place, estimate.bytes_to_write if in_store(self._settings, place) else 0
+        return place, estimate.bytes_to_write if is_own(recorded(self._settings, place)) else 0

@@ -11,15 +11,17 @@ from datetime import timedelta
 
 from pissa_serve.actors.launch.reservation import available_ranks
 from pissa_serve.clients.errors import JobCancelledError, PissaError, RankError, StorageError, UnavailableError
+from pissa_serve.clients.schemas.init import InitRequest
 from pissa_serve.clients.schemas.problems import Problem
-from pissa_serve.service.base.access import in_store
 from pissa_serve.service.base.background import logged, repeating
+from pissa_serve.service.base.places import is_own
 from pissa_serve.service.base.redaction import redact
+from pissa_serve.service.base.store_marker import check_present
 from pissa_serve.service.jobs.cleaner import Cleaner
 from pissa_serve.service.jobs.mailbox import Mailbox, Outcome
 from pissa_serve.service.jobs.ray_jobs import RayJobs, attempt_id
 from pissa_serve.service.jobs.turns import start_next
-from pissa_serve.service.records.jobs import JobRecords
+from pissa_serve.service.records.jobs import JobRecords, job_request
 from pissa_serve.service.records.tables import JobRow, now
 
 PASS_SECONDS = 0.25
@@ -48,7 +50,12 @@ class Dispatcher:
         for job in self._records.running():
             with logged("dispatcher"):
                 self._follow(job)
-        start_next(self._records, self._ray_jobs.cluster, available_ranks)
+        start_next(self._records, self._ray_jobs.cluster, self._capacity)
+
+    def _capacity(self) -> int:
+        """Asked only when a job is waiting. While the store is missing, none starts."""
+        check_present(self._settings)
+        return available_ranks()
 
     def _follow(self, job: JobRow) -> None:
         if job.cluster != self._ray_jobs.cluster:
@@ -71,7 +78,7 @@ class Dispatcher:
         if job.started and (now() - job.started).total_seconds() > SUBMIT_SECONDS:
             self._lose(job, UnavailableError("Ray did not accept the job. The server's log says why."))
         else:
-            self._ray_jobs.submit(job)
+            self._ray_jobs.submit(job, InitRequest.model_validate(job_request(self._settings, job)))
 
     def _conclude(self, job: JobRow, outcome: Outcome | None) -> None:
         log = self._ray_jobs.log(job)
@@ -124,7 +131,7 @@ def drain(records: JobRecords) -> None:
 
 
 def _succeed(records: JobRecords, job: JobRow, files: dict[str, int], log: str) -> None:
-    records.succeed(job, files, sum(files.values()) if in_store(records.settings, job.place) else 0, log)
+    records.succeed(job, files, sum(files.values()) if is_own(job.place) else 0, log)
 
 
 def _interrupted(job: JobRow) -> str:

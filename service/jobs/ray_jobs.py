@@ -25,9 +25,9 @@ class RayJobs:
         self.cluster = str(context.get_session_name())
         self._client = JobSubmissionClient(context.gcs_address)
 
-    def submit(self, job: JobRow) -> None:
+    def submit(self, job: JobRow, request: InitRequest) -> None:
         """Ray refuses an id twice, so an attempt runs at most once, however many replicas submit it."""
-        Mailbox(attempt_id(job)).request.put(InitRequest.model_validate(job.request))
+        Mailbox(attempt_id(job)).request.put(request)
         # -P keeps the working folder, which may hold anything, off the import path.
         command = ["exec", sys.executable, "-P", "-m", "pissa_serve.service.commands.driver", attempt_id(job)]
         try:

@@ -16,12 +16,12 @@ from pissa_serve.clients.schemas.problems import validated
 from pissa_serve.service.base.principal import Principal
 from pissa_serve.service.base.settings import Settings
 from pissa_serve.service.operations.intake import Intake, digest, looked_up
-from pissa_serve.service.operations.origins import locate
+from pissa_serve.service.operations.janitor import finish_deletions
+from pissa_serve.service.operations.origins import locate, pin
 from pissa_serve.service.pools.coordinators import Coordinators
 from pissa_serve.service.records import history, quotas
 from pissa_serve.service.records.database import Database, find, newest_first
 from pissa_serve.service.records.intake import Entry, Identity, Submission
-from pissa_serve.service.records.journal import end_adapter
 from pissa_serve.service.records.payloads import Nothing, pack_payload
 from pissa_serve.service.records.pools import PoolRecords, serving
 from pissa_serve.service.records.requests import FutureState
@@ -42,6 +42,7 @@ class Adapters:
 
         def check(session: Session) -> Entry:
             pool, source = serving(session, request.model), located()
+            pin(session, source.location)
             quotas.check_adapters(session, self._settings, tenant)
             quotas.check_storage(session, self._settings, tenant)
             namesake = select(AdapterRow.id).where(AdapterRow.tenant == tenant, AdapterRow.name == request.name)
@@ -60,7 +61,7 @@ class Adapters:
                 position=-1,
             )
             session.add(row)
-            return Entry(pack_payload(source), pool=pool, created=row.id)
+            return Entry(pack_payload(source), pool=pool, created=row.id, holds=source.location)
 
         return self._submit(principal, None, "create", request, identity, check)
 
@@ -74,19 +75,22 @@ class Adapters:
 
     def load(self, principal: Principal, adapter_id: str, request: LoadRequest, identity: Identity) -> FutureState:
         located = looked_up(lambda: locate(self._settings, self._database, principal, request))
-        return self._submit(principal, adapter_id, "load", request, identity, lambda _: Entry(pack_payload(located())))
+
+        def check(session: Session) -> Entry:
+            pin(session, (source := located()).location)
+            return Entry(pack_payload(source), holds=source.location)
+
+        return self._submit(principal, adapter_id, "load", request, identity, check)
 
     def delete(self, principal: Principal, adapter_id: str, identity: Identity) -> FutureState:
-        """It takes its turn after the requests already accepted; in a stopped pool it fails them."""
+        """It takes its turn after the requests already accepted, even if their pool is stopped."""
 
         def check(session: Session) -> Entry:
             session.execute(update(AdapterRow).where(AdapterRow.id == adapter_id).values(status="deleting"))
             return Entry(pack_payload(Nothing()))
 
         request = self._submit(principal, adapter_id, "delete", Nothing(), identity, check)
-        if not (pool := self._pools.get(request.pool)).wanted:
-            with self._database.locked(request.tenant) as session:
-                end_adapter(session, adapter_id, pool.name)
+        finish_deletions(self._database)
         return request
 
     def release(self, principal: Principal, adapter_id: str) -> None:

@@ -8,7 +8,10 @@ from pissa_serve.actors.storage.store import ObjectStore, open_store
 from pissa_serve.clients.errors import NotFoundError, StorageError
 from pissa_serve.clients.schemas.base import Page
 from pissa_serve.clients.schemas.checkpoints import CheckpointInfo, Format
+from pissa_serve.service.base.places import located
 from pissa_serve.service.base.principal import Principal
+from pissa_serve.service.base.settings import Settings
+from pissa_serve.service.operations.janitor import clear_checkpoints
 from pissa_serve.service.records.database import Database, find, newest_first
 from pissa_serve.service.records.pools import PoolRecords
 from pissa_serve.service.records.tables import CheckpointRow, now, visible
@@ -23,13 +26,13 @@ def kept_checkpoint(session: Session, principal: Principal, checkpoint_id: str) 
 
 
 class Checkpoints:
-    def __init__(self, database: Database) -> None:
-        self._database, self._pools = database, PoolRecords(database)
+    def __init__(self, settings: Settings, database: Database) -> None:
+        self._settings, self._database, self._pools = settings, database, PoolRecords(database)
 
     def get(self, principal: Principal, checkpoint_id: str) -> CheckpointInfo:
         with self._database.transaction() as session:
             row = kept_checkpoint(session, principal, checkpoint_id)
-        return checkpoint_info(row, self._pools.get(row.pool).name)
+        return checkpoint_info(self._settings, row, self._pools.get(row.pool).name)
 
     def page(
         self,
@@ -47,7 +50,7 @@ class Checkpoints:
         with self._database.transaction() as session:
             rows, following = newest_first(session, CheckpointRow, query, limit, after)
         models = {pool.id: pool.name for pool in self._pools.all()}
-        return Page(items=tuple(checkpoint_info(row, models[row.pool]) for row in rows), next=following)
+        return Page(items=tuple(checkpoint_info(self._settings, row, models[row.pool]) for row in rows), next=following)
 
     def delete(self, principal: Principal, checkpoint_id: str) -> CheckpointInfo:
         """Deleting it again gives the same answer until its record is swept away."""
@@ -55,8 +58,8 @@ class Checkpoints:
             row = find(session, CheckpointRow, principal, checkpoint_id, "checkpoint")
             row.expires = min(row.expires or now(), now())
         with suppress(StorageError):  # the janitor tries again
-            open_store(row.location).clear()
-        return checkpoint_info(row, self._pools.get(row.pool).name)
+            clear_checkpoints(self._settings, self._database, [row])
+        return checkpoint_info(self._settings, row, self._pools.get(row.pool).name)
 
     def store_with(self, principal: Principal, checkpoint_id: str, path: str) -> ObjectStore:
         """The checkpoint's store, if it has a file at this path."""
@@ -64,4 +67,4 @@ class Checkpoints:
             row = kept_checkpoint(session, principal, checkpoint_id)
         if path not in row.files:
             raise NotFoundError(f"The checkpoint {row.id} has no file {path[:200]!r}.")
-        return open_store(row.location)
+        return open_store(located(self._settings, row.location))

@@ -1,15 +1,20 @@
 """Removes what has expired or been deleted: files first, so that a record is never lost before them."""
 
+from collections.abc import Sequence
 from datetime import timedelta
 
-from sqlalchemy import delete, exists, select, update
+from sqlalchemy import delete, exists, func, select, update
 
 from pissa_serve.actors.storage.store import open_store
 from pissa_serve.service.base.background import logged
+from pissa_serve.service.base.places import is_own, located, recorded
 from pissa_serve.service.base.settings import Settings
-from pissa_serve.service.records import parts
+from pissa_serve.service.base.store_marker import check_present
+from pissa_serve.service.records import parts, result_sizes
 from pissa_serve.service.records.database import Database
-from pissa_serve.service.records.tables import AdapterRow, CheckpointRow, RequestRow, now
+from pissa_serve.service.records.holds import Holds, read_holds
+from pissa_serve.service.records.journal import end_adapter
+from pissa_serve.service.records.tables import AdapterRow, CheckpointRow, PoolRow, RequestRow, now
 
 BATCH = 1000
 """Rows in one transaction, which makes other writers wait."""
@@ -18,26 +23,66 @@ BATCH = 1000
 def sweep(settings: Settings, database: Database) -> None:
     """Several replicas may do this at once."""
     _sweep_requests(settings, database)
+    finish_deletions(database)
     with database.connection() as connection:
         parts.sweep(connection)
     with database.transaction() as session:
-        checkpoints = session.scalars(select(CheckpointRow).where(CheckpointRow.expires <= now()).limit(BATCH)).all()
+        expired = select(CheckpointRow).where(CheckpointRow.expires <= now())
+        checkpoints = session.scalars(expired.order_by(func.random()).limit(BATCH)).all()  # held ones block no others
         unswept = AdapterRow.status == "deleted", AdapterRow.snapshot_seq >= 0
         adapters = session.scalars(select(AdapterRow).where(*unswept).limit(BATCH)).all()
-    for checkpoint in checkpoints:
+        holds = read_holds(session, settings) if adapters else Holds(frozenset())
+    for checkpoint in _unheld(settings, database, checkpoints):
         with logged("janitor"):
-            open_store(checkpoint.location).clear()
+            _clear(settings, checkpoint.location)
             with database.transaction() as session:
                 session.execute(delete(CheckpointRow).where(CheckpointRow.id == checkpoint.id))
     for adapter in adapters:
-        with logged("janitor"):
-            open_store(settings.snapshots(adapter.tenant, adapter.id)).clear()
-            with database.transaction() as session:
-                session.execute(update(AdapterRow).where(AdapterRow.id == adapter.id).values(snapshot_seq=-1))
+        if not holds.cover(folder := recorded(settings, settings.snapshots(adapter.tenant, adapter.id))):
+            with logged("janitor"):
+                _clear(settings, folder)
+                with database.transaction() as session:
+                    session.execute(update(AdapterRow).where(AdapterRow.id == adapter.id).values(snapshot_seq=-1))
     # A deleted adapter's record stays while a repeat of one of its requests can still be answered.
     forgotten = AdapterRow.snapshot_seq < 0, ~exists().where(RequestRow.adapter == AdapterRow.id)
     with database.transaction() as session:
         session.execute(delete(AdapterRow).where(AdapterRow.status == "deleted", *forgotten))
+
+
+def clear_checkpoints(settings: Settings, database: Database, expired: Sequence[CheckpointRow]) -> None:
+    """Remove their files, but for those that are still needed. The records stay until the next sweep."""
+    for checkpoint in _unheld(settings, database, expired):
+        _clear(settings, checkpoint.location)
+
+
+def finish_deletions(database: Database) -> None:
+    """A stopped pool cannot do that, and need not start for an adapter with nothing else queued."""
+    ahead = RequestRow.adapter == AdapterRow.id, RequestRow.status == "queued", RequestRow.kind != "delete"
+    doomed = AdapterRow.status == "deleting", PoolRow.id == AdapterRow.pool, ~PoolRow.wanted, ~exists().where(*ahead)
+    with database.transaction() as session:
+        found = session.execute(select(AdapterRow.id, AdapterRow.tenant, PoolRow.name).where(*doomed)).all()
+    for adapter_id, tenant, model in found:
+        with database.locked(tenant) as session:
+            end_adapter(session, adapter_id, model)
+
+
+def _unheld(settings: Settings, database: Database, expired: Sequence[CheckpointRow]) -> list[CheckpointRow]:
+    if not expired:
+        return []
+    # These locks wait for any request that is being accepted, which may hold one or put its expiry off.
+    ids = [each.id for each in expired]
+    still = select(CheckpointRow).where(CheckpointRow.id.in_(ids), CheckpointRow.expires <= now())
+    with database.locked("janitor") as session:
+        rows = session.scalars(still.order_by(CheckpointRow.number).with_for_update()).all()
+        holds = read_holds(session, settings)
+    return [row for row in rows if not holds.cover(row.location)]
+
+
+def _clear(settings: Settings, path: str) -> None:
+    """Nothing is removed outside the store, and a store that is missing is not taken for cleared."""
+    if is_own(path):
+        check_present(settings)
+        open_store(located(settings, path)).clear()
 
 
 def _sweep_requests(settings: Settings, database: Database) -> None:
@@ -48,4 +93,6 @@ def _sweep_requests(settings: Settings, database: Database) -> None:
         with database.transaction() as session:
             if not (numbers := session.scalars(select(RequestRow.number).where(*expired).limit(BATCH)).all()):
                 return
-            session.execute(delete(RequestRow).where(RequestRow.number.in_(numbers), *expired))  # numbers are reused
+            dropped = delete(RequestRow).where(RequestRow.number.in_(numbers), *expired)  # numbers are reused
+            freed = RequestRow.tenant, RequestRow.pool, RequestRow.kind, -func.length(RequestRow.result)
+            result_sizes.add(session.connection(), session.connection().execute(dropped.returning(*freed)))

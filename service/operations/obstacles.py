@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from sqlalchemy import select
 from starlette.concurrency import run_in_threadpool
 
 from pissa_serve.clients.errors import PissaError, UnavailableError
@@ -13,7 +14,9 @@ from pissa_serve.service.records import pauses
 from pissa_serve.service.records.database import Database
 from pissa_serve.service.records.pools import PoolRecords
 from pissa_serve.service.records.requests import FutureState
+from pissa_serve.service.records.tables import RequestRow
 
+NAMED = 10
 SHARED_SECONDS = 0.5
 """All who wait for a pool share one look at it for so long."""
 
@@ -21,6 +24,8 @@ SHARED_SECONDS = 0.5
 class _Reasons(NamedTuple):
     for_all: str | None
     by_tenant: dict[str, str]
+    postponed: dict[str, str]
+    """By adapter, and for sampling by request."""
 
 
 class Obstacles:
@@ -35,7 +40,10 @@ class Obstacles:
         for request in queued:
             if request.pool not in pools:
                 pools[request.pool] = await self._shared_look(request.pool)
-            if reason := pools[request.pool].for_all or pools[request.pool].by_tenant.get(request.tenant):
+            for_all, by_tenant, postponed = pools[request.pool]
+            if reason := for_all or by_tenant.get(request.tenant) or postponed.get(request.adapter or request.id):
+                if request.kind == "delete":
+                    reason += await run_in_threadpool(self._ahead_of, request)
                 found[request.id] = UnavailableError(reason)
         return found
 
@@ -49,7 +57,7 @@ class Obstacles:
         pool = self._pools.get(pool_id)
         if (state := self._coordinators.state(pool)).status in ("stopped", "failed"):
             why = f"cannot start: {state.error.message}" if state.error else "is stopped."
-            return _Reasons(f"The pool for {pool.name} {why} The request is kept, and runs once it starts.", {})
+            return _Reasons(f"The pool for {pool.name} {why} The request is kept, and runs once it starts.", {}, {})
         with self._database.transaction() as session:
             paused = pauses.in_force(session, pool_id)
         reasons = {
@@ -57,4 +65,10 @@ class Obstacles:
             f"{pause.reason} The request is kept, and runs then, or once the operator ends the pause."
             for pause in paused
         }
-        return _Reasons(None, reasons)
+        return _Reasons(None, reasons, self._coordinators.obstacles(pool_id))
+
+    def _ahead_of(self, deletion: FutureState) -> str:
+        own = RequestRow.adapter == deletion.adapter, RequestRow.status == "queued", RequestRow.id != deletion.id
+        with self._database.transaction() as session:
+            ids = session.scalars(select(RequestRow.id).where(*own).order_by(RequestRow.seq).limit(NAMED)).all()
+        return f" To delete the adapter sooner, cancel the requests before it: {', '.join(ids)}." if ids else ""

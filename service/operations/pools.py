@@ -1,5 +1,7 @@
 """Lists, starts and stops pools."""
 
+from sqlalchemy import func, select
+
 from pissa_serve.actors.launch.reservation import check_cluster_fit
 from pissa_serve.clients.errors import ConflictError, UnavailableError
 from pissa_serve.clients.schemas.pools import Budgets, PoolInfo, PoolRequest
@@ -7,11 +9,12 @@ from pissa_serve.service.base.access import Access
 from pissa_serve.service.base.pool_plan import plan_pool
 from pissa_serve.service.base.principal import Principal
 from pissa_serve.service.base.settings import Settings
+from pissa_serve.service.operations.readiness import WriteProbe
 from pissa_serve.service.pools.coordinators import Coordinators
 from pissa_serve.service.records import pauses
 from pissa_serve.service.records.database import Database
 from pissa_serve.service.records.pools import PoolRecords
-from pissa_serve.service.records.tables import PoolRow
+from pissa_serve.service.records.tables import PoolRow, RequestRow
 from pissa_serve.service.records.views import pool_info
 
 
@@ -20,7 +23,7 @@ class Pools:
 
     def __init__(self, settings: Settings, database: Database, coordinators: Coordinators) -> None:
         self._settings, self._database, self._coordinators = settings, database, coordinators
-        self.records = PoolRecords(database)
+        self.records, self._probe = PoolRecords(database), WriteProbe(database)
 
     def all(self, principal: Principal) -> tuple[PoolInfo, ...]:
         return tuple(self._info(principal, row) for row in self.records.all())
@@ -52,6 +55,7 @@ class Pools:
 
     def check_ready(self) -> None:
         """The message names no model, since the probe needs no key."""
+        self._probe.check()
         for row in self.records.all():
             if (status := self._coordinators.state(row).status) not in ("ready", "stopped"):
                 raise UnavailableError(f"The pool {row.id} is not ready: its status is {status}.")
@@ -59,5 +63,9 @@ class Pools:
     def _info(self, principal: Principal, row: PoolRow) -> PoolInfo:
         with self._database.transaction() as session:
             paused = pauses.in_force(session, row.id)
+            queued = session.scalar(
+                select(func.count()).where(RequestRow.status == "queued", RequestRow.pool == row.id)
+            )
         shown = [pause for pause in paused if principal.is_admin or pause.tenant == principal.tenant]
-        return pool_info(row, self._coordinators.state(row), shown)
+        state = self._coordinators.state(row).model_copy(update={"queued_requests": queued})
+        return pool_info(row, state, shown)

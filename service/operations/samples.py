@@ -14,6 +14,7 @@ from pissa_serve.service.base.principal import Principal
 from pissa_serve.service.base.settings import Settings
 from pissa_serve.service.operations.checkpoints import kept_checkpoint
 from pissa_serve.service.operations.intake import Intake, digest
+from pissa_serve.service.operations.origins import pin
 from pissa_serve.service.records.intake import Entry, Identity, Submission
 from pissa_serve.service.records.payloads import Frozen, Sampling, pack_payload
 from pissa_serve.service.records.pools import serving
@@ -40,13 +41,15 @@ class Samples:
                 seed=secrets.randbits(63) if request.seed is None else request.seed,
                 frozen=self._frozen(session, principal, request.checkpoint) if request.checkpoint else None,
             )
-            return Entry(pack_payload(payload), tokens, pool)
+            holds = payload.frozen.location if payload.frozen else None
+            return Entry(pack_payload(payload), tokens, pool, holds=holds, large_result=True)
 
         hashed = digest("sample", None, identity, request)
         return await self._intake.accept(Submission(principal, "sample", None, identity, hashed, check))
 
     def _frozen(self, session: Session, principal: Principal, checkpoint_id: str) -> Frozen:
         row = kept_checkpoint(session, principal, checkpoint_id)
+        pin(session, row.location)
         if row.format in EXPORTS:
             raise InvalidRequestError(f"{row.id} is an export. Sample from a training or sampler checkpoint.")
         if row.renewed:

@@ -115,6 +115,6 @@ def _check(request: AnyPass, packed: Callable[[], tuple[Columns, bytes]]) -> Cal
     def check(_: Session, pool: Any) -> Entry:
         columns, payload = packed()
         check_columns(columns, request.loss, pool.facts["vocab_size"], pool.settings["max_sequence_tokens"])
-        return Entry(payload, columns.size)
+        return Entry(payload, columns.size, large_result=request.return_logprobs)
 
     return check

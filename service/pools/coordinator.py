@@ -23,6 +23,7 @@ from pissa_serve.service.pools.feed import Feed
 from pissa_serve.service.pools.inbox import Cancelled, Hint, Released
 from pissa_serve.service.pools.planning import calls
 from pissa_serve.service.pools.planning.arrivals import begin_draining
+from pissa_serve.service.pools.planning.faults import obstacles
 from pissa_serve.service.pools.planning.planner import is_drained
 from pissa_serve.service.pools.ranks import Ranks, RanksLost, release_places, reservation_name
 from pissa_serve.service.pools.runner import SmallerBatches
@@ -46,6 +47,7 @@ class Coordinator:
         self._request = PoolRequest(**pool.settings)
         self._state = PoolState(status="starting", micro_batch_tokens=self._request.micro_batch_tokens)
         self._tiers: dict[str, Tier] = {}
+        self._obstacles: dict[str, str] = {}
         self._stopping, self._feed = threading.Event(), Feed()
         self._engine: Engine | None = None
         self._handle = ray.get_runtime_context().current_actor
@@ -80,6 +82,9 @@ class Coordinator:
 
     async def tiers(self, adapter_ids: list[str]) -> dict[str, Tier]:
         return {each: tier for each in adapter_ids if (tier := self._tiers.get(each))}
+
+    async def obstacles(self) -> dict[str, str]:
+        return self._obstacles
 
     async def stop(self) -> None:
         """Drain, and then end this actor."""
@@ -131,7 +136,7 @@ class Coordinator:
             except Exception as error:
                 journal.blame(engine.running, redact(str(error)))
                 self._report("recovering", error)
-            self._engine = None
+            self._engine, self._obstacles = None, {}
         return True
 
     def _drive(self, engine: Engine, ranks: Ranks) -> None:
@@ -143,16 +148,21 @@ class Coordinator:
                 before, store = store, ranks.send(Status())  # which also finds a rank that died while idle
                 meters.observe_store(before, store)
                 self._tiers = dict(store.tiers)
+                self._note_obstacles(obstacles(engine.pool))
                 self._update(
                     status="ready",
                     error=None,
-                    queued_requests=sum(not request.cancelled for request in engine.pool.requests.values()),
                     adapter_bytes=store.used_bytes,
                     ranks=ranks.vitals(),
                 )
         begin_draining(engine.pool, time.monotonic())
         while not is_drained(engine.pool):
             engine.advance()
+
+    def _note_obstacles(self, reasons: dict[str, str]) -> None:
+        for reason in {reasons[name] for name in reasons.keys() - self._obstacles.keys()}:
+            logger.warning("%s", reason)
+        self._obstacles = reasons
 
     def _update(self, **values: object) -> None:
         self._state = self._state.model_copy(update=values)

@@ -83,6 +83,9 @@ class Coordinators:
     def tiers(self, pool_id: str, adapter_ids: list[str]) -> dict[str, Tier]:
         return self._ask(pool_id, lambda actor: actor.tiers.remote(adapter_ids)) or {}
 
+    def obstacles(self, pool_id: str) -> dict[str, str]:
+        return self._ask(pool_id, lambda actor: actor.obstacles.remote()) or {}
+
     def metrics(self, pool_id: str) -> list[Metric]:
         return self._ask(pool_id, lambda actor: actor.metrics.remote()) or []
 

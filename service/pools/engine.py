@@ -2,8 +2,9 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
-from pissa_serve.clients.errors import PissaError
+from pissa_serve.clients.errors import ArtifactError, NotFoundError, PissaError
 from pissa_serve.service.base.logs import logger
 from pissa_serve.service.base.pool_plan import PoolPlan
 from pissa_serve.service.base.settings import Settings
@@ -65,7 +66,16 @@ class Engine:
             for location, saved in news.saved.items():
                 if isinstance(saved, PissaError):
                     logger.error("Writing %s failed: %s", location, saved)
-            apply_news(self.pool, news, now)
+            created = {name: error and self._explained(error) for name, error in news.created.items()}
+            apply_news(self.pool, replace(news, created=created), now)
+
+    def _explained(self, error: PissaError) -> PissaError:
+        """Files that are not found are no request's fault while the whole store is missing."""
+        try:
+            self._runner.writes.check_store()
+        except PissaError as missing:
+            return missing if isinstance(error, NotFoundError | ArtifactError) else error
+        return error
 
     def _read_inbox(self) -> None:
         pool, now, unknown = self.pool, time.monotonic(), []
@@ -85,6 +95,10 @@ class Engine:
                     unknown.append(request_id)
                 case Released(adapter_id):
                     arrivals.release(pool, adapter_id)
+                case calls.Located(request, PissaError() as error):
+                    apply_transfer_end(pool, calls.Located(request, self._explained(error)), now)
+                case calls.Exported(write, PissaError() as error):
+                    apply_transfer_end(pool, calls.Exported(write, self._explained(error)), now)
                 case _:
                     apply_transfer_end(pool, letter, now)
         self._take(unknown)

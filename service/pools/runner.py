@@ -7,7 +7,6 @@ from contextlib import suppress
 from typing import Any
 
 from pissa_serve.actors.distributed.rank_call import RankCall
-from pissa_serve.actors.storage.store import open_store
 from pissa_serve.actors.training.calls import BeginCreate, BeginFetch, Delete, Poll, RunPass
 from pissa_serve.clients.errors import PissaError, RankMemoryError
 from pissa_serve.service.base.logs import logger
@@ -39,7 +38,7 @@ class Runner:
     def __init__(self, settings: Settings, plan: PoolPlan, ranks: Ranks, journal: Journal, inbox: Inbox) -> None:
         self._ranks, self._journal, self._inbox = ranks, journal, inbox
         self.writes, self._exports = Writes(settings, ranks, journal), Exports(plan)
-        self._starts = Starts(plan.architecture, ranks.base, journal)
+        self._starts = Starts(settings, plan.architecture, ranks.base, journal)
         self._transfers = ThreadPoolExecutor(TRANSFER_THREADS)
 
     def run(self, call: calls.Call) -> Any:
@@ -129,5 +128,5 @@ class Runner:
 
     def _clear(self, write: Write) -> None:
         with suppress(Exception):  # a failure costs only space
-            open_store(write.leftover or write.location).clear()
+            self.writes.clear(write)
         self._inbox.put(calls.Cleared(write))

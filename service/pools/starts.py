@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from pissa_serve.actors.adapters.peft_import import read_peft_adapter
 from pissa_serve.actors.adapters.spec import AdapterSpec, FromCheckpoint, FromPeft
+from pissa_serve.actors.distributed.refusals import OtherBaseError
 from pissa_serve.actors.formats.checkpoint_index import read_index
 from pissa_serve.actors.formats.projection import select_projections
 from pissa_serve.actors.models.architecture import Architecture
@@ -11,6 +12,8 @@ from pissa_serve.actors.storage.store import open_store
 from pissa_serve.clients.errors import ArtifactError
 from pissa_serve.clients.schemas.lora import LoraSettings
 from pissa_serve.clients.schemas.manifest import SourceRecord
+from pissa_serve.service.base.places import located
+from pissa_serve.service.base.settings import Settings
 from pissa_serve.service.pools.planning.state import STARTS, Request, Start
 from pissa_serve.service.records.entries import Gradient
 from pissa_serve.service.records.journal import Journal
@@ -19,12 +22,12 @@ from pissa_serve.service.records.tables import AdapterRow
 
 
 class Starts:
-    def __init__(self, architecture: Architecture, base: SourceRecord, journal: Journal) -> None:
-        self._architecture, self._base, self._journal = architecture, base, journal
+    def __init__(self, settings: Settings, architecture: Architecture, base: SourceRecord, journal: Journal) -> None:
+        self._settings, self._architecture, self._base, self._journal = settings, architecture, base, journal
 
     def find(self, request: Request) -> Start:
         if request.kind == "sample":
-            return _sampler(request.payload.frozen)
+            return _sampler(self._settings, request.payload.frozen)
         row = self._journal.adapter(request.adapter)
         if request.kind not in STARTS:
             return self._as_it_was(row)
@@ -36,20 +39,22 @@ class Starts:
     def _as_it_was(self, row: AdapterRow) -> Start:
         """From its snapshot or seed, with what has changed it since."""
         if row.fingerprint != self._base.fingerprint:
-            raise ArtifactError(
+            raise OtherBaseError(
                 f"The adapter was made for other weights ({(row.fingerprint or '')[:12]}) than {self._base.model} "
                 f"now has ({self._base.fingerprint[:12]}). It is kept: start the pool on the earlier model or revision."
             )
-        origin = FromCheckpoint(row.snapshot) if row.snapshot else None
+        origin = FromCheckpoint(located(self._settings, row.snapshot)) if row.snapshot else None
         return Start(_spec(row), origin, row.snapshot_seq, tuple(self._journal.to_replay(row.id)))
 
     def _stored(self, row: AdapterRow, source: Source) -> Start:
-        store = open_store(source.location or "")
+        store = open_store(located(self._settings, source.location or ""))
         if source.peft:
             settings = read_peft_adapter(store, self._architecture, self._base).settings
             start = Start(AdapterSpec(settings, "lora"), FromPeft(store.location))
         else:
             index = read_index(store)
+            if row.fingerprint == self._base.fingerprint != index.base.fingerprint:  # so no other pool would do
+                raise ArtifactError(index.mismatch(self._base.model, self._base.fingerprint))
             optimizer = "exp_avg" in index.kinds if source.optimizer is None else source.optimizer
             pending = Gradient(passes=int(optimizer and "grad" in index.kinds))  # a checkpoint keeps no count
             spec, origin = AdapterSpec(index.settings, index.init), FromCheckpoint(store.location, optimizer)
@@ -72,10 +77,10 @@ class Starts:
         return spec.init, spec.settings.scale, [(p.name, p.rank_under(spec.settings)) for p in targeted]
 
 
-def _sampler(frozen: Frozen) -> Start:
-    index = read_index(open_store(frozen.location))
+def _sampler(settings: Settings, frozen: Frozen) -> Start:
+    index = read_index(store := open_store(located(settings, frozen.location)))
     spec = AdapterSpec(index.settings, index.init, dtype=frozen.dtype, expert_dtype=frozen.expert_dtype)
-    return Start(spec, FromCheckpoint(frozen.location, False))
+    return Start(spec, FromCheckpoint(store.location, False))
 
 
 def _spec(row: AdapterRow) -> AdapterSpec:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
@@ -10,46 +10,54 @@ from typing import Any
 from pissa_serve.actors.formats.checkpoint_index import CHECKPOINT_NAME, CheckpointIndex
 from pissa_serve.actors.storage.store import open_store, record_of
 from pissa_serve.actors.training.calls import BeginSave, Freeze
-from pissa_serve.clients.errors import PissaError
+from pissa_serve.clients.errors import PissaError, StorageError
+from pissa_serve.service.base.places import recorded
 from pissa_serve.service.base.settings import Settings
+from pissa_serve.service.base.store_marker import check_present
 from pissa_serve.service.pools.planning import calls
 from pissa_serve.service.pools.planning.adapters import MAX_WRITES
 from pissa_serve.service.pools.planning.state import Request, Start, Write
-from pissa_serve.service.pools.planning.write_outcomes import checkpoint_id
 from pissa_serve.service.pools.ranks import Ranks
+from pissa_serve.service.records.entries import checkpoint_id
 from pissa_serve.service.records.journal import Journal
-from pissa_serve.service.records.tables import now
+from pissa_serve.service.records.tables import new_id, now
+
+LOOK_SECONDS = 2.0
 
 
 class Writes:
     def __init__(self, settings: Settings, ranks: Ranks, journal: Journal) -> None:
         self._settings, self._ranks, self._journal = settings, ranks, journal
+        self._looker = ThreadPoolExecutor(1)
+        self._look: Future[None] | None = None
 
     def begin(self, call: calls.BeginWrite) -> calls.Begun:
+        self.check_store()
         queue, request = call.queue, call.request
         if request is None or request.kind != "save":
-            # An adapter has two places. One is written while the record points at the other.
-            places = [f"{self._settings.snapshots(queue.tenant, queue.id)}/{slot}" for slot in "ab"]
-            old = self._journal.adapter(queue.id).snapshot
-            write = Write(queue, request, places[old == places[0]], replaces=old or places[1], seq=queue.applied)
+            # A new place each time, so that whoever reads the last one, such as a backup, finds it whole.
+            place = f"{self._settings.snapshots(queue.tenant, queue.id)}/{new_id('snapshot')}"
+            write = Write(queue, request, place, seq=queue.applied)
             self._ranks.send(BeginSave(queue.id, write.weights, optimizer=True))
             return calls.Begun(write)
         write = Write(queue, request, self._place(request))
         self._ranks.send(BeginSave(queue.id, write.weights, request.payload.with_optimizer))
         if call.freeze:
             with suppress(PissaError):
-                self._ranks.send(Freeze(queue.id, checkpoint_id(request)))
-                return calls.Begun(write, frozen=checkpoint_id(request))
+                self._ranks.send(Freeze(queue.id, checkpoint_id(request.id)))
+                return calls.Begun(write, frozen=checkpoint_id(request.id))
         return calls.Begun(write)
 
     def publish(self, write: Write, start: Start | None) -> None:
         index = write.index
         assert index
+        self.check_store()
         if write.request and not write.is_snapshot:
             values = self._checkpoint(write, write.request, index)
             self._journal.finish_save(write.request, values, write.request.payload.overwrite)
             return
-        snapshot = {"snapshot": write.location, "size": sum(shard.size for shard in index.shards.values())}
+        size = sum(shard.size for shard in index.shards.values())
+        snapshot = {"snapshot": recorded(self._settings, write.location), "size": size}
         if write.request and start:
             self.confirm(write.request, start, snapshot | {"step": index.step})
         else:
@@ -61,6 +69,23 @@ class Writes:
         base = {"fingerprint": self._ranks.base.fingerprint}
         self._journal.finish_start(request, shape | base | snapshot, start.gradient)
 
+    def clear(self, write: Write) -> None:
+        """Remove what a failed write has left, or the snapshots before a published one."""
+        folder, _, name = write.location.rpartition("/")
+        if not write.published:
+            open_store(write.location).clear()
+        elif not self._journal.is_held(recorded(self._settings, folder)):  # else they go after the next one
+            open_store(folder).clear(keep=name)
+
+    def check_store(self) -> None:
+        """On another thread, since a mount that hangs must not stop the pool."""
+        if self._look is None or self._look.done():
+            self._look = self._looker.submit(check_present, self._settings)
+            with suppress(TimeoutError):
+                self._look.result(LOOK_SECONDS)
+                return
+        raise StorageError(f"The store at {self._settings.store_location} does not answer.")
+
     def discard_attempts(self, requests: Iterable[Request]) -> None:
         """Remove what earlier ranks had begun to write for these requests, open uploads included."""
         places: Counter[str] = Counter()
@@ -71,7 +96,7 @@ class Writes:
                     cleaners.submit(open_store(self._place(save)).clear)
 
     def _place(self, save: Request) -> str:
-        return f"{self._settings.home(save.tenant)}/checkpoints/{checkpoint_id(save)}"
+        return f"{self._settings.home(save.tenant)}/checkpoints/{checkpoint_id(save.id)}"
 
     def _checkpoint(self, write: Write, save: Request, index: CheckpointIndex) -> dict[str, Any]:
         adapter, asked = self._journal.adapter(save.adapter), save.payload
@@ -80,8 +105,8 @@ class Writes:
         seconds = self._settings.sampler_seconds if renewed else asked.ttl_seconds
         return {
             **{name: getattr(adapter, name) for name in ("tenant", "pool", "dtype", "expert_dtype")},
-            "id": checkpoint_id(save),
-            "location": write.location,
+            "id": checkpoint_id(save.id),
+            "location": recorded(self._settings, write.location),
             "adapter": adapter.id,
             "name": asked.name,
             "format": asked.format,

@@ -1,5 +1,6 @@
 """The connection to SQLite or PostgreSQL, and the schema's migrations."""
 
+import os
 import re
 import threading
 import zlib
@@ -21,11 +22,13 @@ from sqlalchemy import (
     literal,
     make_url,
     select,
+    text,
 )
-from sqlalchemy.exc import DBAPIError, SQLAlchemyError
+from sqlalchemy.exc import DBAPIError, InterfaceError, OperationalError, SQLAlchemyError
+from sqlalchemy.exc import TimeoutError as PoolTimeoutError
 from sqlalchemy.orm import Session, sessionmaker
 
-from pissa_serve.clients.errors import ConflictError, InvalidRequestError, NotFoundError, UnavailableError
+from pissa_serve.clients.errors import InvalidRequestError, NotFoundError, UnavailableError
 from pissa_serve.service.base.principal import Principal
 from pissa_serve.service.base.redaction import redact, remember
 from pissa_serve.service.base.settings import Settings
@@ -33,8 +36,21 @@ from pissa_serve.service.records.tables import Record, visible
 
 CONNECTIONS = 16
 """The most that one process opens."""
-CONNECT_SECONDS = 10
-_SERVER_LOCK = 2**32  # above those that names give
+_CONNECTING = {
+    "connect_timeout": "10",
+    # Without these, a connection to a machine that has gone would hang for a quarter of an hour or more.
+    "keepalives_idle": "10",
+    "keepalives_interval": "5",
+    "keepalives_count": "4",
+    "tcp_user_timeout": "30000",
+}
+_SESSION = {
+    "lock_timeout": "60s",
+    "idle_in_transaction_session_timeout": "5min",  # a frozen process gives up its locks
+    "tcp_keepalives_idle": "10",  # and so does one whose machine has gone
+    "tcp_keepalives_interval": "5",
+    "tcp_keepalives_count": "4",
+}
 _LOCK = select(func.pg_advisory_xact_lock(bindparam("key", type_=BigInteger)))
 _ID = re.compile(r"[a-z0-9-]{1,64}")
 _MIGRATIONS = str(Path(__file__).with_name("migrations"))
@@ -45,7 +61,7 @@ _DRIVERS = {"postgres": "postgresql+psycopg", "postgresql": "postgresql+psycopg"
 class Database:
     def __init__(self, settings: Settings) -> None:
         self.engine = _engine(settings)
-        self._sqlite = self.engine.dialect.name == "sqlite"
+        self.is_sqlite = self.engine.dialect.name == "sqlite"
         self._sessions = sessionmaker(self.engine, expire_on_commit=False)
         self._queues: dict[int, threading.Lock] = {}
 
@@ -61,35 +77,36 @@ class Database:
     def locked(self, *names: str) -> Iterator[Session]:
         """A transaction that excludes all others under any of these names, in any process."""
         # Everybody takes the locks in one order, so that no two wait for each other.
-        keys = [0] if self._sqlite else sorted({zlib.crc32(name.encode()) for name in names})
+        keys = [0] if self.is_sqlite else sorted({zlib.crc32(name.encode()) for name in names})
         with ExitStack() as stack:
             # Threads queue here. SQLite has one lock for everything, and its waiters poll; on PostgreSQL one tenant's
             # waiters would take up all the connections.
             for key in keys:
                 stack.enter_context(self._queues.setdefault(key, threading.Lock()))
             session = stack.enter_context(self.transaction())
-            if self._sqlite:
+            if self.is_sqlite:
                 session.connection().exec_driver_sql("BEGIN IMMEDIATE")
             else:
                 for key in keys:
                     session.connection().execute(_LOCK, {"key": key})
             yield session
 
-    @contextmanager
-    def claim(self) -> Iterator[None]:
-        """Keep other servers off a PostgreSQL database: each would take the other's running jobs for lost."""
-        with ExitStack() as stack:
-            if not self._sqlite:
-                with self._opening():
-                    connection = self.engine.connect().execution_options(isolation_level="AUTOCOMMIT")
-                    stack.callback(connection.invalidate)  # the lock ends with the connection, however that does
-                    connection.exec_driver_sql("SET tcp_keepalives_idle = 30; SET tcp_keepalives_interval = 5")
-                    if not connection.scalar(select(func.pg_try_advisory_lock(literal(_SERVER_LOCK, BigInteger)))):
-                        raise ConflictError(
-                            f"Another server is using the database {self.engine.url.database}. "
-                            "For more API processes, set api_replicas."
-                        )
-            yield
+    @property
+    def address(self) -> str:
+        """Where it is, without credentials."""
+        url = self.engine.url
+        if self.is_sqlite:
+            return os.path.realpath(url.database or "")
+        return f"postgresql://{url.host or ''}:{url.port or 5432}/{url.database}"
+
+    def sees_another_at(self, address: str) -> bool:
+        """Whether another database than this is at that address, as far as that can be told from here."""
+        if self.is_sqlite:
+            return Path(address).is_file() and not Path(address).samefile(self.address)
+        server, _, name = address.rpartition("/")
+        query = text("SELECT 1 FROM pg_database WHERE datname = :name AND datname <> current_database()")
+        with self.connection() as connection:
+            return self.address.startswith(f"{server}/") and connection.scalar(query, {"name": name}) is not None
 
     def migrate(self) -> None:
         """Create the schema, or bring it up to date."""
@@ -98,8 +115,8 @@ class Database:
         options = config.Config()
         options.set_main_option("script_location", _MIGRATIONS.replace("%", "%%"))
         try:
-            with self._opening(), self.engine.begin() as connection:
-                if self._sqlite:
+            with self.opening(), self.engine.begin() as connection:
+                if self.is_sqlite:
                     connection.exec_driver_sql("BEGIN IMMEDIATE")  # its driver would commit each CREATE by itself
                 options.attributes["connection"] = connection
                 command.upgrade(options, "head")
@@ -112,7 +129,7 @@ class Database:
         """Whether `migrate` would have nothing to do. It changes nothing."""
         from alembic import migration, script
 
-        with self._opening(), self.engine.connect() as connection:
+        with self.opening(), self.engine.connect() as connection:
             found = migration.MigrationContext.configure(connection).get_current_revision()
         known = [each.revision for each in script.ScriptDirectory(_MIGRATIONS).walk_revisions()]
         if found and found not in known:
@@ -120,13 +137,29 @@ class Database:
         return found == known[0]
 
     @contextmanager
-    def _opening(self) -> Iterator[None]:
+    def opening(self) -> Iterator[None]:
         try:
             yield
         except DBAPIError as error:
             raise UnavailableError(
                 redact(f"Cannot open the database {self.engine.url.database}: {error.orig}")
             ) from None
+
+
+def existing_database(settings: Settings) -> Database:
+    """For a command that must not make one."""
+    database = Database(settings)
+    if database.is_sqlite and not Path(database.address).is_file():
+        raise NotFoundError(f"There is no database at {database.address}. Give the server's --data-dir or --config.")
+    return database
+
+
+def is_outage(error: BaseException) -> bool:
+    """Whether the database is away, full, busy or, as after a failover, read-only."""
+    if isinstance(error, OperationalError | InterfaceError | PoolTimeoutError):
+        return True
+    read_only = isinstance(error, DBAPIError) and getattr(error.orig, "sqlstate", None) == "25006"
+    return read_only or (isinstance(error, DBAPIError) and error.connection_invalidated)
 
 
 def is_deadlock(error: DBAPIError) -> bool:
@@ -164,9 +197,11 @@ def _engine(settings: Settings) -> Engine:
     try:
         url = _url(settings)
         if url.get_backend_name() == "postgresql":
-            patient = url.update_query_dict({"connect_timeout": str(CONNECT_SECONDS), **url.query})
+            patient = url.update_query_dict({**_CONNECTING, **url.query})
             # At this level, what is read after taking a lock is up to date.
-            return create_engine(patient, isolation_level="READ COMMITTED", pool_pre_ping=True, **options)
+            engine = create_engine(patient, isolation_level="READ COMMITTED", pool_pre_ping=True, **options)
+            event.listen(engine, "connect", _configure_postgresql)
+            return engine
         if url.get_backend_name() != "sqlite":
             raise InvalidRequestError("database_url must name a PostgreSQL or an SQLite database.")
         if url.database in (None, "", ":memory:"):
@@ -191,6 +226,11 @@ def _url(settings: Settings) -> URL:
     for password in (url.password or "", *url.normalized_query.get("password", ())):
         remember(password)
     return url.set(drivername=_DRIVERS.get(url.drivername.lower(), url.drivername.lower()))
+
+
+def _configure_postgresql(connection: Any, _: Any) -> None:
+    connection.execute("; ".join(f"SET {name} = '{value}'" for name, value in _SESSION.items()))
+    connection.commit()
 
 
 def _configure_sqlite(connection: Any, _: Any) -> None:

@@ -12,7 +12,7 @@ from pissa_serve.clients.errors import JobCancelledError, PissaError
 from pissa_serve.clients.schemas.base import Answer
 from pissa_serve.clients.schemas.problems import Problem
 from pissa_serve.service.base.redaction import redact
-from pissa_serve.service.records import history, usage
+from pissa_serve.service.records import history, result_sizes, usage
 from pissa_serve.service.records.entries import Ending, Gradient
 from pissa_serve.service.records.notices import INLINE_BYTES, Ended
 from pissa_serve.service.records.payloads import pack_result
@@ -54,6 +54,8 @@ def write_endings(session: Session, pool_id: str, endings: Sequence[Ending]) -> 
         if each.used:
             used[each.request.tenant].update(each.used)
     usage.add_all(session, pool_id, used)
+    sizes = ((each.request, len(answers[each.request.id]["result"] or b"")) for each in fresh)
+    result_sizes.add(connection, ((request.tenant, pool_id, request.kind, size) for request, size in sizes))
     return [earlier.get(id) or _notice(id, values) for id, values in answers.items()]
 
 

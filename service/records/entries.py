@@ -26,6 +26,8 @@ class Logged:
     """It was answered before, and runs again only to rebuild its adapter."""
     failed: bool = False
     """Of a replay: it was a step that only dropped the gradient."""
+    inherited: bool = False
+    """It was accepted before the pool's last start, maybe with other settings or weights."""
 
 
 class Gradient(NamedTuple):
@@ -58,3 +60,8 @@ class Ending:
     """For the adapter's history."""
     used: dict[str, int] | None = None
     """For the tenant's usage."""
+
+
+def checkpoint_id(save_id: str) -> str:
+    """It comes from the request, so that every attempt has the same."""
+    return save_id.replace("request", "checkpoint")

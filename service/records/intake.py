@@ -39,6 +39,9 @@ class Entry(NamedTuple):
     """For a request that names no adapter."""
     created: str | None = None
     """The adapter that it creates."""
+    holds: str | None = None
+    """The stored weights that it reads."""
+    large_result: bool = False
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,10 @@ _OWN = select(_REQUESTS.id).where(_REQUESTS.tenant == bindparam("tenant"))
 _SAME_KEY = _OWN.where(_REQUESTS.key == bindparam("key")).scalar_subquery()
 _SAME_PLACE = _OWN.where(_REQUESTS.adapter == bindparam("adapter"), _REQUESTS.seq == bindparam("seq")).scalar_subquery()
 _OF_TENANT = select(
-    func.coalesce(_SAME_PLACE, _SAME_KEY).label("first"), *quotas.QUEUE, quotas.CANCELLED.label("cancelled")
+    func.coalesce(_SAME_PLACE, _SAME_KEY).label("first"),
+    *quotas.QUEUE,
+    quotas.CANCELLED.label("cancelled"),
+    quotas.RESULT_BYTES.label("result_bytes"),
 )
 _OF_ADAPTER = (
     _OF_TENANT.add_columns(_ADAPTERS.status, _ADAPTERS.position, _ADAPTERS.last_seq, _ADAPTERS.pool)
@@ -85,6 +91,8 @@ def append(session: Session, settings: Settings, tenant: str, new: Submission) -
         _check_open(new.adapter, new.kind, found)
     entry = new.check(session, found)
     quotas.check_size(settings, entry.tokens)
+    if entry.large_result:
+        quotas.check_results(settings, tenant, found.result_bytes)
     if new.kind != "delete" and not (new.adapter and _awaited(found, identity.seq)):
         # Its own parts have been counted, and two uploads that counted each other's would both wait.
         held = found.queued_tokens + (0 if new.batch else found.uploaded_tokens)
@@ -95,7 +103,7 @@ def append(session: Session, settings: Settings, tenant: str, new: Submission) -
     logged = FutureState(new.id, tenant, pool, new.kind, new.adapter or entry.created, seq, identity.note)
     columns = {name: getattr(logged, name) for name in ("id", "tenant", "pool", "kind", "adapter", "seq", "note")}
     columns |= {"key": identity.key, "digest": new.digest, "tokens": entry.tokens, "payload": entry.payload}
-    connection.execute(_APPEND, columns)
+    connection.execute(_APPEND, columns | {"holds": entry.holds})
     if new.batch:
         parts.drop(connection, new.principal.tenant, new.batch)
     inline = entry.payload if len(entry.payload) <= INLINE_BYTES else None

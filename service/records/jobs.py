@@ -9,6 +9,7 @@ from sqlalchemy.orm import Session
 from pissa_serve.clients.errors import NotFoundError, TooManyRequestsError
 from pissa_serve.clients.schemas.jobs import UNFINISHED, JobInfo, JobPage, JobStatus
 from pissa_serve.service.base.logs import about, logger
+from pissa_serve.service.base.places import located, real, recorded
 from pissa_serve.service.base.principal import Principal
 from pissa_serve.service.base.settings import Settings
 from pissa_serve.service.records import quotas, usage
@@ -21,9 +22,14 @@ SETTLE = timedelta(seconds=2)
 """The ranks of a dead driver outlive it by a moment."""
 
 
-def job_info(row: JobRow) -> JobInfo:
+def job_request(settings: Settings, row: JobRow) -> dict[str, Any]:
+    """With its model and output where they are now."""
+    return row.request | {name: located(settings, row.request[name]) for name in ("model", "output")}
+
+
+def job_info(settings: Settings, row: JobRow) -> JobInfo:
     own = {name: getattr(row, name) for name in JobInfo.model_fields if hasattr(JobRow, name)}
-    return JobInfo.model_validate(row.request | own)
+    return JobInfo.model_validate(job_request(settings, row) | own)
 
 
 def find_job(session: Session, principal: Principal, job_id: str) -> JobRow:
@@ -45,6 +51,8 @@ class JobRecords:
 
     def add(self, row: JobRow) -> JobRow:
         """The new row, or the one that took its idempotency key in the meantime. Its `size` is reserved."""
+        row.place = recorded(self.settings, real(row.place))
+        row.request = row.request | {name: recorded(self.settings, row.request[name]) for name in ("model", "output")}
         with self.database.locked(row.tenant) as session:
             if first := _with_key(session, row.tenant, row.idempotency_key):
                 return first
@@ -61,7 +69,7 @@ class JobRecords:
 
     def check_room(self, tenant: str, place: str, size: int) -> None:
         with self.database.transaction() as session:
-            self._room_for(session, tenant, place, size)
+            self._room_for(session, tenant, recorded(self.settings, real(place)), size)
 
     def with_key(self, tenant: str, key: str | None) -> JobRow | None:
         with self.database.transaction() as session:
@@ -80,7 +88,7 @@ class JobRecords:
             query = query.where(JobRow.status == status)
         with self.database.transaction() as session:
             rows, following = newest_first(session, JobRow, query, limit, after)
-        return JobPage(jobs=tuple(map(job_info, rows)), next=following)
+        return JobPage(jobs=tuple(job_info(self.settings, row) for row in rows), next=following)
 
     def running(self) -> list[JobRow]:
         with self.database.transaction() as session:

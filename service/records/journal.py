@@ -6,16 +6,17 @@ from contextlib import AbstractContextManager
 from typing import Any, TypeAlias, TypeVar
 
 from sqlalchemy import ColumnElement, Row, Select, exists, select, update
-from sqlalchemy.exc import OperationalError
+from sqlalchemy.exc import SQLAlchemyError
 from sqlalchemy.orm import Session
 
 from pissa_serve.clients.errors import ConflictError, JobCancelledError, NotFoundError, PissaError
 from pissa_serve.service.base.logs import about, logger
 from pissa_serve.service.base.settings import Settings
 from pissa_serve.service.records import history, pauses, quotas
-from pissa_serve.service.records.database import Database
+from pissa_serve.service.records.database import Database, is_outage
 from pissa_serve.service.records.endings import answer_values, was_cancelled, write_endings
 from pissa_serve.service.records.entries import Ending, Gradient, Logged, Standing
+from pissa_serve.service.records.holds import read_holds
 from pissa_serve.service.records.notices import Ended
 from pissa_serve.service.records.tables import AdapterRow, CheckpointRow, PoolRow, RequestRow, now
 from pissa_serve.service.records.views import adapter_info, checkpoint_info
@@ -48,7 +49,9 @@ class Journal:
 
     def requests(self, ids: Sequence[str]) -> list[Logged]:
         """Those among them whose turn has yet to come."""
-        return list(map(_logged, self._among(_LOGGED.where(_OPEN, self._current), RequestRow.id, ids)))
+        inherited = (RequestRow.created < (self._pool.started or now())).label("inherited")
+        query = _LOGGED.add_columns(inherited).where(_OPEN, self._current)
+        return list(map(_logged, self._among(query, RequestRow.id, ids)))
 
     def to_replay(self, adapter_id: str) -> list[Logged]:
         return list(map(_logged, self._rows(_LOGGED.where(RequestRow.adapter == adapter_id, RequestRow.replay))))
@@ -65,6 +68,9 @@ class Journal:
 
     def adapter(self, adapter_id: str) -> AdapterRow:
         return self._retried(lambda session: _adapter(session, adapter_id))
+
+    def is_held(self, path: str) -> bool:
+        return self._retried(lambda session: read_holds(session, self._settings)).cover(path)
 
     def paused_tenants(self) -> set[str]:
         return {pause.tenant for pause in self._retried(lambda session: pauses.in_force(session, self._pool.id))}
@@ -112,7 +118,7 @@ class Journal:
                 old.expires = now()
             quotas.check_storage(session, self._settings, row.tenant, row.size)
             session.add(row)
-            return Ending(request, checkpoint_info(row, self._pool.name))
+            return Ending(request, checkpoint_info(self._settings, row, self._pool.name))
 
         self._finish_with(request, write)
 
@@ -181,8 +187,10 @@ class Journal:
             try:
                 with scope as session:
                     return action(session)
-            except OperationalError as error:
-                logger.error("The pool waits for its database: %s", error.orig)
+            except SQLAlchemyError as error:
+                if not is_outage(error):
+                    raise
+                logger.error("The pool waits for its database: %s", getattr(error, "orig", error))
                 time.sleep(1)
 
 

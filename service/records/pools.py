@@ -6,10 +6,11 @@ from sqlalchemy import select, update
 from sqlalchemy.orm import Session
 
 from pissa_serve.clients.errors import InvalidRequestError, NotFoundError
+from pissa_serve.service.base.places import within
 from pissa_serve.service.base.pool_plan import PoolPlan
 from pissa_serve.service.base.principal import ADMIN, Principal
 from pissa_serve.service.records.database import Database, find
-from pissa_serve.service.records.tables import PoolRow, new_id
+from pissa_serve.service.records.tables import PoolRow, new_id, now
 
 _ALL = select(PoolRow).order_by(PoolRow.number)
 _RUNNING = _ALL.where(PoolRow.wanted)
@@ -55,6 +56,7 @@ class PoolRecords:
             raise InvalidRequestError(f"Two pools are named {twice[0]}. Give one of them another `name`.")
         with self._database.locked("pools") as session:
             session.execute(update(PoolRow).where(PoolRow.configured, PoolRow.name.not_in(names)).values(wanted=False))
+            session.execute(update(PoolRow).values(started=now()))
             for plan in plans:
                 _want(session, _named(session, plan), plan, configured=True)
 
@@ -70,8 +72,20 @@ def serving(session: Session, model: str) -> PoolRow:
     raise NotFoundError(f"No pool serves {model[:200]!r}. {served} The operator starts one with --model.")
 
 
+def follow_store(session: Session, before: str, after: str) -> None:
+    """The store has moved, and with it any pool's model that lies in it."""
+    for row in session.scalars(_ALL).all():
+        if within(model := row.settings["model"], before):
+            row.settings = row.settings | {"model": after + model.removeprefix(before)}
+
+
 def _named(session: Session, plan: PoolPlan) -> PoolRow:
     row = session.scalar(select(PoolRow).where(PoolRow.name == plan.settings.name))
+    if row is None and plan.settings.name == plan.settings.model:
+        # A pool that is named by its model's place in the store keeps its adapters when that moves.
+        moved = (each for each in session.scalars(_ALL).all() if each.name.startswith(("/", "s3://")))
+        if row := next((each for each in moved if each.settings["model"] == plan.settings.model), None):
+            row.name = plan.settings.name
     return row or PoolRow(id=new_id("pool"), tenant=ADMIN, name=plan.settings.name, wanted=False, generation=0)
 
 
@@ -79,5 +93,5 @@ def _want(session: Session, row: PoolRow, plan: PoolPlan, configured: bool) -> N
     settings = plan.settings.model_dump(mode="json")
     row.generation += not row.wanted or row.settings != settings
     row.alias, row.settings, row.facts = plan.alias, settings, plan.facts.model_dump(mode="json")
-    row.wanted, row.configured = True, configured
+    row.wanted, row.configured, row.started = True, configured, now()
     session.add(row)

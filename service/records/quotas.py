@@ -5,7 +5,7 @@ from sqlalchemy.orm import Session
 
 from pissa_serve.clients.errors import QuotaError, TooLargeError, TooManyRequestsError
 from pissa_serve.service.base.settings import Settings
-from pissa_serve.service.records.tables import AdapterRow, CheckpointRow, JobRow, PartRow, RequestRow
+from pissa_serve.service.records.tables import AdapterRow, CheckpointRow, JobRow, PartRow, RequestRow, ResultSizeRow
 
 _REQUESTS, _PARTS = RequestRow.__table__.c, PartRow.__table__.c
 _QUEUED = _REQUESTS.status == "queued", _REQUESTS.tenant == bindparam("tenant")
@@ -17,6 +17,8 @@ QUEUE = (
 )
 """Columns for a statement with the parameter `tenant`."""
 CANCELLED = select(func.count()).where(_REQUESTS.status == "cancelled", _REQUESTS.tenant == bindparam("tenant"))
+_RESULTS = ResultSizeRow.__table__.c
+RESULT_BYTES = select(func.coalesce(func.sum(_RESULTS.size), 0)).where(_RESULTS.tenant == bindparam("tenant"))
 
 
 def stored_bytes(session: Session, tenant: str) -> int:
@@ -45,6 +47,14 @@ def adapter_count(session: Session, tenant: str) -> int:
 def check_adapters(session: Session, settings: Settings, tenant: str) -> None:
     if (held := adapter_count(session, tenant)) >= settings.max_adapters:
         raise QuotaError(f"{tenant} has {held:,} adapters, the most that is allowed. Delete one.")
+
+
+def check_results(settings: Settings, tenant: str, kept: int) -> None:
+    if kept >= settings.max_result_bytes:
+        raise QuotaError(
+            f"The results of {tenant} take {kept:,} of its {settings.max_result_bytes:,} bytes. Each is dropped after "
+            f"{settings.result_seconds:g} s. Passes with return_logprobs=False are still accepted."
+        )
 
 
 def check_size(settings: Settings, tokens: int) -> None:

@@ -92,7 +92,7 @@ class JobRow(Owned):
     submitted: Mapped[dict[str, Any]]
     """The request as it came, to recognize a repeat."""
     request: Mapped[dict[str, Any]]
-    """The request with its locations checked and absolute."""
+    """The request with its locations checked. Like all paths here, they are as `base/places.py` records them."""
     place: Mapped[str]
     """The output, free of links, by which jobs with one destination are found."""
     ranks: Mapped[int]
@@ -134,6 +134,8 @@ class PoolRow(Owned):
     wanted: Mapped[bool]
     generation: Mapped[int]
     """Counts the starts, so that a coordinator notices that its settings are out of date."""
+    started: Mapped[datetime | None]
+    """The last start of the pool or the server. Earlier requests were accepted on other terms."""
 
 
 class Shaped(Owned):
@@ -228,6 +230,8 @@ class RequestRow(Owned):
     replay: Mapped[bool] = mapped_column(default=False)
     """Whether it changed the adapter, and no snapshot holds that change yet."""
     finished: Mapped[datetime | None] = mapped_column(index=True)
+    holds: Mapped[str | None]
+    """The stored weights that it reads. They stay while it is queued."""
     note: Mapped[dict[str, Any] | None]
     """For the protocol that accepted it."""
     error: Mapped[dict[str, Any] | None]
@@ -290,3 +294,43 @@ class UsageRow(Base):
     sampled_tokens: Mapped[int] = mapped_column(BigInteger)
     jobs: Mapped[int] = mapped_column(BigInteger)
     job_seconds: Mapped[float] = mapped_column(Double)
+
+
+class ResultSizeRow(Base):
+    __tablename__ = "result_sizes"
+
+    tenant: Mapped[str] = mapped_column(String(64), primary_key=True)
+    pool: Mapped[str] = mapped_column(String(64), primary_key=True)
+    size: Mapped[int] = mapped_column(BigInteger)
+
+
+class StoreRow(Base):
+    """The one row that ties the database to its store, whose `owner.json` has the same owner and token."""
+
+    __tablename__ = "store"
+
+    owner: Mapped[str] = mapped_column(String(64), primary_key=True)
+    location: Mapped[str]
+    """Where the store was at the last start."""
+    token: Mapped[str | None] = mapped_column(String(64))
+    next_token: Mapped[str] = mapped_column(String(64))
+    """The one that is about to be written to the store."""
+
+
+class HoldRow(Base):
+    """While a backup runs, nothing at or below this path is removed."""
+
+    __tablename__ = "holds"
+
+    id: Mapped[str] = mapped_column(String(64), primary_key=True)
+    path: Mapped[str]
+    until: Mapped[datetime]
+
+
+class ProbeRow(Base):
+    """Written and deleted again, to see whether the database has room."""
+
+    __tablename__ = "probes"
+
+    id: Mapped[str] = mapped_column(String(64), primary_key=True)
+    filler: Mapped[bytes]

@@ -50,6 +50,7 @@ def report(session: Session, principal: Principal, since: date, until: date) -> 
             tenant=tenant,
             adapters=quotas.adapter_count(session, tenant),
             stored_bytes=quotas.stored_bytes(session, tenant),
+            result_bytes=session.scalar(quotas.RESULT_BYTES, {"tenant": tenant}),
         )
         for tenant in tenants
     )

@@ -8,6 +8,8 @@ from pissa_serve.clients.schemas.base import Answer
 from pissa_serve.clients.schemas.checkpoints import CheckpointInfo
 from pissa_serve.clients.schemas.futures import Receipt
 from pissa_serve.clients.schemas.pools import Budgets, Pause, PoolInfo, PoolState, Tier
+from pissa_serve.service.base.places import located
+from pissa_serve.service.base.settings import Settings
 from pissa_serve.service.records.requests import FutureState
 from pissa_serve.service.records.tables import AdapterRow, CheckpointRow, Owned, PoolRow
 
@@ -18,8 +20,9 @@ def adapter_info(row: AdapterRow, model: str, tier: Tier | None = None) -> Adapt
     )
 
 
-def checkpoint_info(row: CheckpointRow, model: str) -> CheckpointInfo:
-    return CheckpointInfo(**_columns(row, CheckpointInfo), model=model, metadata=row.labels)
+def checkpoint_info(settings: Settings, row: CheckpointRow, model: str) -> CheckpointInfo:
+    columns = _columns(row, CheckpointInfo) | {"location": located(settings, row.location)}
+    return CheckpointInfo(**columns, model=model, metadata=row.labels)
 
 
 def pool_info(row: PoolRow, state: PoolState, paused: Sequence[Pause] = ()) -> PoolInfo:

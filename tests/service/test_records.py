@@ -11,6 +11,7 @@ from pissa_serve.service.base.redaction import redact
 from pissa_serve.service.base.settings import Settings
 from pissa_serve.service.hosting.ports import free_port
 from pissa_serve.service.records.database import CONNECTIONS, Database
+from pissa_serve.service.records.database_lock import DatabaseLock
 from pissa_serve.service.records.tables import Base, KeyRow
 from tests.ray_cluster import eventually
 
@@ -84,12 +85,12 @@ def test_those_who_wait_for_a_lock_leave_connections_for_others(database):
 def test_one_server_holds_a_database_at_a_time(settings, database):
     def can_claim():
         try:
-            with Database(settings).claim():
+            with DatabaseLock(Database(settings)):
                 return True
         except ConflictError:
             return False
 
-    with database.claim():
+    with DatabaseLock(database):
         database.migrate()
-        assert can_claim() == (settings.database_url is None)  # SQLite is behind the data folder's lock
+        assert not can_claim()
     eventually(can_claim)

@@ -2,8 +2,6 @@
 
 import hashlib
 import json
-import sqlite3
-from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -17,9 +15,12 @@ from pissa_serve.actors.pissa.destination import existing_artifact
 from pissa_serve.actors.storage.store import open_store
 from pissa_serve.clients import Client
 from pissa_serve.clients.errors import AuthenticationError
+from pissa_serve.service.base.settings import Settings
 from tests.actors.pissa.jobs import assert_reproduces, load_adapted, plan_for
 from tests.fixtures.record import BATCH, KEY, LEARNING_RATE, REVOKED_KEY, copy
 from tests.pissa_server import Server
+from tests.postgres import database_url
+from tests.recorded import load_records
 
 V1 = Path(__file__).parents[1] / "fixtures/v1"
 FACTS = json.loads((V1 / "facts.json").read_text())
@@ -74,15 +75,19 @@ def test_the_checkpoint_holds_what_peft_and_adamw_reach_from_the_artifact():
     assert [*losses, backward()] == pytest.approx(FACTS["losses"], rel=1e-5)
 
 
-def test_a_server_takes_up_the_database(tmp_path, s3_client):
+@pytest.fixture(scope="module")
+def bucket(s3_client):
     s3_client.create_bucket(Bucket="pissa-v1")
-    copy(V1 / "bucket", "s3://pissa-v1")
-    (tmp_path / "data").mkdir()
-    with closing(sqlite3.connect(tmp_path / "data/pissa.db")) as database:
-        database.executescript((V1 / "pissa.sql").read_text("utf-8"))
-        assert database.execute("SELECT count(*) FROM requests WHERE replay").fetchone() == (3,)
+    return "s3://pissa-v1"
 
-    with Server(tmp_path, PISSA_STORE="s3://pissa-v1/store", PISSA_DATABASE_URL="") as server:
+
+@pytest.mark.records
+def test_a_server_takes_up_the_database(tmp_path, bucket, database_kind):
+    open_store(bucket).clear()
+    copy(V1 / "bucket", bucket)
+    load_records(Settings(data_dir=tmp_path / "data", database_url=database_url(tmp_path, database_kind)), 1)
+
+    with Server(tmp_path, database=database_kind, PISSA_STORE=f"{bucket}/store", PISSA_API_REPLICAS=1) as server:
         with pytest.raises(AuthenticationError):
             Client(server.url, REVOKED_KEY).list_pools()
         client = Client(server.url, KEY)

@@ -13,7 +13,7 @@ from pissa_serve.service.http.context import Services
 from pissa_serve.service.http.tinker.bodies import CreateModel, LoadWeights
 from pissa_serve.service.http.tinker.names import PISSA_SUFFIX, find_checkpoint, run_name, split_model
 from pissa_serve.service.operations.checkpoints import kept_checkpoint
-from pissa_serve.service.records.jobs import find_job
+from pissa_serve.service.records.jobs import find_job, job_request
 
 LORA_ALPHA = 32
 _ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
@@ -45,7 +45,7 @@ def stored_adapter(server: Services, principal: Principal, body: LoadWeights) ->
     with server.database.transaction() as session:
         if body.path.startswith("job-"):
             job = find_job(session, principal, body.path)
-            origin, model, init = {"job": job.id}, job.request["model"], "pissa"
+            origin, model, init = {"job": job.id}, job_request(server.settings, job)["model"], "pissa"
         else:
             lookup = kept_checkpoint if body.path.startswith("checkpoint-") else find_checkpoint
             row = lookup(session, principal, body.path)

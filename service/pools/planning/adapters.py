@@ -7,6 +7,7 @@ from pissa_serve.service.pools.planning import calls
 from pissa_serve.service.pools.planning.blame import is_given_up
 from pissa_serve.service.pools.planning.calls import Call
 from pissa_serve.service.pools.planning.copies import create_call, fetch_call, is_usable
+from pissa_serve.service.pools.planning.faults import is_resting
 from pissa_serve.service.pools.planning.state import STARTS, AdapterQueue, Copy, Pool, Request
 
 MAX_WRITES = 8
@@ -33,7 +34,7 @@ def adapter_call(pool: Pool, queue: AdapterQueue, now: float) -> Call | None:
         return _confirm_call(pool, queue, copy, request)
     if will_not_run(request):
         return calls.Dismiss(_dismissed(queue))
-    if queue.tenant in pool.paused:
+    if queue.tenant in pool.paused or is_resting(queue):
         return None
     if request.kind == "delete":
         return _delete_call(queue, copy)
@@ -51,7 +52,7 @@ def ready_request(pool: Pool, queue: AdapterQueue) -> Request | None:
     """Its first request, if the ranks could take that now."""
     if not queue.requests or queue.at_gap or queue.tenant in pool.paused or will_not_run(queue.requests[0]):
         return None
-    return queue.requests[0] if is_usable(pool, pool.copies.get(queue.id)) else None
+    return queue.requests[0] if is_usable(pool, pool.copies.get(queue.id)) and not is_resting(queue) else None
 
 
 def will_not_run(request: Request) -> bool:
@@ -104,9 +105,12 @@ def _save_call(pool: Pool, queue: AdapterQueue, request: Request) -> Call | None
     # Since a snapshot cannot pass a save, a stream of saves must leave it a turn.
     if queue.snapshot_wanted or not _may_write(pool, for_request=True):
         return None
+    # One at a time for each name, so that an earlier one never overwrites a later one, even when it is tried again.
+    under_way = [write.request.payload for write in queue.writes if write.request and not write.is_snapshot]
+    if request.payload.name and any(save.name == request.payload.name for save in under_way):
+        return None
     if request.payload.format in EXPORTS:
         exports = [write for write in pool.writes if write.is_export]
-        # One at a time for each adapter, so that an earlier one never overwrites a later one.
         if len(exports) >= MAX_EXPORTS or any(write.queue is queue for write in exports):
             return None
     return calls.BeginWrite([request], queue, request, freeze=request.payload.format == "sampler" and pool.can_swap)

@@ -59,12 +59,16 @@ def release(pool: Pool, adapter_id: str) -> None:
 def begin_draining(pool: Pool, now: float) -> None:
     pool.draining = True
     for queue in pool.queues.values():
+        queue.snapshot_after = now  # one that has just failed gets a last try
         review_snapshot(pool, queue, now)
 
 
 def tick(pool: Pool, paused: set[str], now: float) -> None:
     pool.paused, pool.next_tick = paused, now + TICK_SECONDS
     pool.quick_calls.clear()
+    for request in pool.requests.values():
+        if request.retry_at and now >= request.retry_at:
+            request.retry_at = None
     for queue in list(pool.queues.values()):
         copy = pool.copies.get(queue.id)
         idle = not queue.requests and (copy is None or now - queue.used > pool.settings.idle_seconds)

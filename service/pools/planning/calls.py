@@ -131,7 +131,7 @@ class Publish(Call):
 
 @dataclass(frozen=True)
 class Clear(Call):
-    """Begin to remove a write's leftover. The transfer ends in `Cleared`."""
+    """Begin to remove a failed write, or the snapshots that it replaces. The transfer ends in `Cleared`."""
 
     write: Write
 

@@ -10,6 +10,7 @@ from pissa_serve.service.pools.planning.arrivals import cancel, tick
 from pissa_serve.service.pools.planning.blame import any_suspect
 from pissa_serve.service.pools.planning.calls import Call
 from pissa_serve.service.pools.planning.endings import discard, fail, forget_copy, given_up_error
+from pissa_serve.service.pools.planning.faults import fail_or_postpone
 from pissa_serve.service.pools.planning.passes import cut
 from pissa_serve.service.pools.planning.planner import STEPS
 from pissa_serve.service.pools.planning.state import PASSES, STARTS, Copy, Pool, Request
@@ -91,6 +92,8 @@ def apply_news(pool: Pool, news: News, now: float) -> None:
 def apply_transfer_end(pool: Pool, end: calls.TransferEnd, now: float) -> None:
     """Of the coordinator's own transfers."""
     match end:
+        case calls.Located(request) if not request.locating:
+            pass  # a save has been put back before it
         case calls.Located(request, PissaError() as error):
             request.locating = False
             _fail_if_waiting(pool, request, error, now)
@@ -146,6 +149,7 @@ def _apply_created(pool: Pool, name: str, error: PissaError | None, now: float) 
         copy.stage = "unconfirmed"
     else:
         copy.stage, copy.request, copy.start, copy.used = "ready", None, None, now
+        request.obstacle = request.obstacle if request.kind == "save" else None
     if queue := pool.queues.get(name):
         replays = [Request(**vars(logged), arrived=now) for logged in start.replay]
         queue.applied, queue.requests = start.seq, sorted(replays + queue.requests, key=lambda each: each.seq)
@@ -162,7 +166,7 @@ def _apply_fetched(pool: Pool, name: str, error: PissaError | None) -> None:
 def _fail_if_waiting(pool: Pool, request: Request, error: PissaError, now: float) -> None:
     """A request for which a transfer was begun may have been cancelled since."""
     if request.id in pool.requests and not request.cancelled:
-        fail(pool, request, error, now)
+        fail_or_postpone(pool, request, error, now)
 
 
 def _why_dismissed(request: Request) -> PissaError | None:

@@ -43,7 +43,8 @@ def preparing_call(pool: Pool, tenant: str) -> Call | None:
     requests = upcoming(pool, tenant)
     if unread := [request for request in requests if request.payload is None]:
         return calls.Read([request for request in unread if is_suspect(request)][:1] or unread)
-    for name, request in islice(samplers_in(requests).items(), SAMPLERS_AHEAD):
+    wanted = ((name, request) for name, request in samplers_in(requests).items() if not request.retry_at)
+    for name, request in islice(wanted, SAMPLERS_AHEAD):
         copy = pool.copies.get(name)
         if call := fetch_call(copy) if copy else create_call(pool, name, request):
             return call
@@ -69,7 +70,7 @@ def sampling_batch(pool: Pool) -> list[Request]:
     for request in batch:
         held[request.tenant] += _likely_tokens(request)
     waiting = {
-        tenant: deque(request for request in upcoming(pool, tenant) if request.payload and _has_sampler(pool, request))
+        tenant: deque(request for request in upcoming(pool, tenant) if _may_start(pool, request))
         for tenant in pool.samplings.waiting
         if tenant not in pool.paused
     }
@@ -89,6 +90,10 @@ def generate_call(pool: Pool, batch: list[Request], share: Share) -> Call:
     new = batch[len(pool.samplings.running) :]
     works = [SampleWork(each.id, sampler_of(each), each.payload.request, each.payload.seed) for each in new]
     return calls.Generate(batch, RunSampling(works, STEPS), share)
+
+
+def _may_start(pool: Pool, request: Request) -> bool:
+    return request.payload is not None and not request.retry_at and _has_sampler(pool, request)
 
 
 def _has_sampler(pool: Pool, request: Request) -> bool:

@@ -10,6 +10,7 @@ from pissa_serve.clients.errors import PissaError
 from pissa_serve.clients.schemas.checkpoints import EXPORTS
 from pissa_serve.clients.schemas.manifest import FileRecord
 from pissa_serve.clients.schemas.pools import PoolRequest, Tier
+from pissa_serve.service.base.places import is_servers_choice
 from pissa_serve.service.pools.planning.scheduler import Scheduler
 from pissa_serve.service.records.entries import Ending, Gradient, Logged
 
@@ -70,6 +71,16 @@ class Request(Logged):
     locating: bool = False
     start: Start | None = None
     """Found for it, and not yet given to the ranks."""
+    obstacle: str | None = None
+    """The passing fault that it last met."""
+    retry_at: float | None = None
+    """Set while it rests after that."""
+    retries: int = 0
+
+    @property
+    def reads_tenants_choice(self) -> bool:
+        """Whether a creation or a load has yet to read weights from a place of its tenant's choosing."""
+        return self.payload.location is not None and not is_servers_choice(self.payload.location)
 
 
 @dataclass(eq=False)
@@ -129,15 +140,12 @@ class Write:
     request: Request | None
     """A save; or, for a snapshot, the creation or load that waits for it."""
     location: str
-    replaces: str | None = None
-    """The snapshot before it."""
     stage: Literal["writing", "written", "exporting", "exported", "ended", "clearing"] = "writing"
     seq: int = 0
     index: CheckpointIndex | None = None
     files: Files | None = None
     """An export's."""
-    leftover: str | None = None
-    """What to remove once it has ended."""
+    published: bool = False
 
     @property
     def is_snapshot(self) -> bool:

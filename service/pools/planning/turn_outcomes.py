@@ -4,15 +4,17 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from pissa_serve.actors.distributed.refusals import GradientDroppedError
 from pissa_serve.actors.training.calls import Passed
-from pissa_serve.clients.errors import InvalidRequestError, PissaError
+from pissa_serve.clients.errors import InvalidRequestError, PissaError, StorageError
 from pissa_serve.clients.schemas.columns import Scores, StepScores
 from pissa_serve.clients.schemas.sampling import SampleResult
 from pissa_serve.clients.schemas.training import StepResult
 from pissa_serve.service.pools.planning import calls
-from pissa_serve.service.pools.planning.endings import end_sampling, fail, stop_waiting, succeed
+from pissa_serve.service.pools.planning.endings import discard, end_sampling, stop_waiting, succeed
+from pissa_serve.service.pools.planning.faults import is_passing, postpone, refused_in_turn
 from pissa_serve.service.pools.planning.passes import next_piece
-from pissa_serve.service.pools.planning.sampling import STEPS, samplers_in
+from pissa_serve.service.pools.planning.sampling import STEPS, sampler_of, samplers_in
 from pissa_serve.service.pools.planning.state import Pool, Request
 from pissa_serve.service.records.entries import Gradient
 
@@ -35,7 +37,7 @@ def apply_train(
         queue.waiting_since = pool.trained_at[queue.tenant] = pool.turn
         pool.copies[queue.id].fetched = False
         if isinstance(result, PissaError):
-            fail(pool, request, result, now)
+            refused_in_turn(pool, queue, result, now)
             continue
         request.seconds += seconds_a_token * next_piece(request).tokens
         request.results.append(result)
@@ -47,10 +49,10 @@ def apply_step(pool: Pool, call: calls.Step, results: Sequence[StepResult | Piss
     for queue, (_, settings), result in zip(call.queues, call.message.steps, results, strict=True):
         request = queue.requests[0]
         pool.copies[queue.id].fetched = False
-        if isinstance(result, InvalidRequestError):  # the ranks have refused the gradient, and dropped it
+        if isinstance(result, GradientDroppedError):
             succeed(pool, request, result, now, Gradient(), point={})
         elif isinstance(result, PissaError):
-            fail(pool, request, result, now)
+            refused_in_turn(pool, queue, result, now)
         elif settings is None:
             succeed(pool, request, InvalidRequestError(_INCOMPLETE), now, Gradient(), point={})
         else:
@@ -67,7 +69,7 @@ def apply_generate(
         served[request.tenant] += STEPS * request.payload.request.num_samples
         if request.id not in samplings.running:
             stop_waiting(pool, request)
-            samplings.running[request.id] = request
+            samplings.running[request.id], request.obstacle = request, None
             served[request.tenant] += len(request.payload.request.prompt)
     for name in samplers_in(call.requests):
         pool.copies[name].used, pool.copies[name].fetched = now, False
@@ -75,7 +77,15 @@ def apply_generate(
         _count_turn(pool, call.share, served, passes=STEPS)
         samplings.turn = pool.turn
     for request_id, result in results.items():
-        end_sampling(pool, samplings.running[request_id], result)
+        request = samplings.running[request_id]
+        if isinstance(result, PissaError) and is_passing(request, result):
+            samplings.waiting.setdefault(request.tenant, {})[request_id] = samplings.running.pop(request_id)
+            postpone(request, result, now)
+            sampler = sampler_of(request)
+            if isinstance(result, StorageError) and sampler and sampler not in samplers_in(samplings.running.values()):
+                discard(pool, sampler)  # its spill may be damaged, and its checkpoint whole
+        else:
+            end_sampling(pool, request, result)
 
 
 def _count_turn(pool: Pool, share: calls.Share, served: Mapping[str, int], passes: int) -> None:

@@ -1,11 +1,14 @@
 """Takes a snapshot or a checkpoint through its stages: written, perhaps exported, published, and cleared up after."""
 
+import bisect
+
 from pissa_serve.actors.formats.checkpoint_index import CheckpointIndex
-from pissa_serve.clients.errors import PissaError
+from pissa_serve.clients.errors import PissaError, StorageError
 from pissa_serve.service.pools.planning import calls
-from pissa_serve.service.pools.planning.endings import discard, fail, pass_turn, review_snapshot
+from pissa_serve.service.pools.planning.endings import discard, pass_turn, review_snapshot
+from pissa_serve.service.pools.planning.faults import fail_or_postpone, is_passing, postpone
 from pissa_serve.service.pools.planning.state import AdapterQueue, Copy, Files, Pool, Request, Write
-from pissa_serve.service.records.entries import Ending
+from pissa_serve.service.records.entries import Ending, checkpoint_id
 
 RETRY_SECONDS = 10
 
@@ -14,7 +17,7 @@ def apply_begin(pool: Pool, call: calls.BeginWrite, outcome: calls.Begun | Pissa
     queue, request = call.queue, call.request
     if isinstance(outcome, PissaError):
         if request and request.kind == "save":
-            fail(pool, request, outcome, now)
+            fail_or_postpone(pool, request, outcome, now)
         else:
             _snapshot_failed(pool, queue, request, outcome, now)
         return
@@ -49,8 +52,8 @@ def apply_published(pool: Pool, write: Write, now: float) -> None:
         confirm_start(pool, write.request, now)
     elif write.request:
         del pool.requests[write.request.id]
-    write.stage, write.leftover = "ended", write.replaces
-    if write.leftover is None:
+    write.stage, write.published = "ended", True
+    if not write.is_snapshot:
         remove_write(pool, write)
 
 
@@ -65,12 +68,16 @@ def confirm_start(pool: Pool, request: Request, now: float) -> None:
 
 
 def write_failed(pool: Pool, write: Write, error: PissaError, now: float) -> None:
-    write.stage, write.leftover = "ended", write.location
-    if write.request and not write.is_snapshot:
-        discard(pool, checkpoint_id(write.request))
-        pool.endings.append(Ending(write.request, error))
-    else:
+    write.stage, save = "ended", write.request
+    if save is None or write.is_snapshot:
         _snapshot_failed(pool, write.queue, write.request, error, now)
+        return
+    discard(pool, checkpoint_id(save.id))
+    if is_passing(save, error) and not save.cancelled:
+        _put_back(pool, write.queue, save)
+        postpone(save, error, now)
+    else:
+        pool.endings.append(Ending(save, error))
 
 
 def remove_write(pool: Pool, write: Write) -> None:
@@ -78,15 +85,23 @@ def remove_write(pool: Pool, write: Write) -> None:
     write.queue.writes.remove(write)
 
 
-def checkpoint_id(save: Request) -> str:
-    """It comes from the request, so that every attempt has the same."""
-    return save.id.replace("request", "checkpoint")
+def _put_back(pool: Pool, queue: AdapterQueue, save: Request) -> None:
+    """As after a crash: no snapshot has passed it, so if the adapter has changed since, a replay leads back to it."""
+    copy = pool.copies.get(queue.id)
+    if copy and copy.stage != "creating" and queue.applied > save.seq:
+        discard(pool, queue.id)
+    for later in queue.requests:
+        later.locating, later.start = False, None  # by their turn, the snapshot may be another
+    bisect.insort(queue.requests, save, key=lambda each: each.seq)
 
 
 def _snapshot_failed(pool: Pool, queue: AdapterQueue, start: Request | None, error: PissaError, now: float) -> None:
     if start:
         discard(pool, queue.id)
-        fail(pool, start, error, now)
+        if isinstance(error, StorageError):  # the server's own store, wherever the weights came from
+            postpone(start, error, now)
+        else:
+            fail_or_postpone(pool, start, error, now)
     elif queue.id in pool.copies:
         queue.unsaved_requests += pool.settings.snapshot_requests  # so that it is due again after the pause
         queue.snapshot_after = now + RETRY_SECONDS

@@ -11,6 +11,7 @@ from pissa_serve.clients.schemas.training import Datum
 from pissa_serve.service.base.pool_plan import plan_pool
 from pissa_serve.service.base.principal import Principal
 from pissa_serve.service.base.settings import Settings
+from pissa_serve.service.hosting.store_claim import claim_store
 from pissa_serve.service.operations.adapters import Adapters
 from pissa_serve.service.operations.batches import UploadedBatches
 from pissa_serve.service.operations.futures import Futures
@@ -49,6 +50,9 @@ class Coordinators:
 
     def cancelled(self, pool_id, request_id):
         self.feed.publish([Ended(request_id)])
+
+    def obstacles(self, pool_id):
+        return {}
 
     def state(self, pool):
         return PoolState(status="ready" if pool.wanted else "stopped")
@@ -96,6 +100,7 @@ def replicas(tmp_path, database_kind):
     settings = Settings(data_dir=tmp_path, database_url=url, max_queued_tokens=QUEUED_TOKENS)
     made = [Replica(settings, coordinators) for _ in range(2)]
     made[0].database.migrate()
+    claim_store(settings, made[0].database)
     PoolRecords(made[0].database).start(plan_pool(PoolRequest(model=str(tiny_model("llama")))))
     yield made
     for replica in made:

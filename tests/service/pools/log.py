@@ -7,6 +7,7 @@ from pissa_serve.clients.schemas.pools import PoolRequest
 from pissa_serve.service.base.pool_plan import plan_pool
 from pissa_serve.service.base.principal import Principal
 from pissa_serve.service.base.settings import Settings
+from pissa_serve.service.hosting.store_claim import claim_store
 from pissa_serve.service.records import requests
 from pissa_serve.service.records.database import Database
 from pissa_serve.service.records.journal import Journal
@@ -24,6 +25,7 @@ class RealLog:
         self.settings = Settings(data_dir=folder, database_url=database_url)
         self.database, self.ended = Database(self.settings), []
         self.database.migrate()
+        claim_store(self.settings, self.database)
         self.record = PoolRecords(self.database).start(self.plan)
         self.journal = Journal(self.settings, self.database, self.record, self._publish)
 

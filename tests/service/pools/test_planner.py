@@ -4,10 +4,13 @@ from collections import Counter
 
 import pytest
 
-from pissa_serve.clients.errors import InvalidRequestError, JobCancelledError, RankError
+from pissa_serve.actors.distributed.refusals import StorageRefusedError
+from pissa_serve.clients.errors import InvalidRequestError, JobCancelledError, RankError, StorageError
 from pissa_serve.service.pools.planning import calls, passes
-from pissa_serve.service.pools.planning.state import Capacity
-from tests.service.pools.simulation.tenants import Tenant, check_as_if_alone
+from pissa_serve.service.pools.planning.faults import is_passing
+from pissa_serve.service.pools.planning.state import Capacity, Request
+from pissa_serve.service.records.payloads import Source
+from tests.service.pools.simulation.tenants import Tenant, check_as_if_alone, location
 from tests.service.pools.simulation.world import World
 
 
@@ -196,3 +199,49 @@ def test_a_paused_tenants_requests_wait_and_can_be_cancelled():
     world.paused.clear()
     settle(world)
     assert [row.status for row in kept] == ["succeeded"] * 2
+
+
+def test_a_save_that_is_tried_again_never_overwrites_a_later_one_of_its_name():
+    ann, [adapter] = with_adapters(world := World(delay=lambda _: 1), "ann", 1)
+    first, _, second = (
+        ann.save(adapter, name="latest"),
+        ann.run(adapter, "train_step"),
+        ann.save(adapter, name="latest"),
+    )
+    world.until(lambda: world.now > 0.5 and world.pool.writes)
+    faults = iter([True])
+    world.store_fails = lambda: next(faults, False)
+    made = settle(world)
+    assert [call.requests[0].id for call in of_kind(calls.Publish, made)] == [first.logged.id, second.logged.id]
+    assert next(faults, None) is None
+
+
+def test_a_sampler_that_cannot_be_read_back_is_made_anew_from_its_checkpoint():
+    ann, [adapter] = with_adapters(world := World(), "ann", 1)
+    saved = ann.save(adapter, "sampler")
+    settle(world)
+    damaged, sample = world.pool.copies[location(saved)], world.ranks.sample
+
+    def sample_unless_damaged(message):
+        if world.pool.copies[location(saved)] is damaged:
+            return {work.id: StorageError("The spill has changed.") for work in message.new}
+        return sample(message)
+
+    world.ranks.sample = sample_unless_damaged
+    sampling = ann.sample(saved)
+    settle(world)
+    assert sampling.status == "succeeded" and world.pool.copies[location(saved)] is not damaged
+
+
+@pytest.mark.parametrize(
+    ("path", "waits"),
+    [
+        ("store://tenants/ann/checkpoints/checkpoint-0123456789abcdef", True),
+        ("store://tenants/ann/init-jobs/job-0123456789abcdef/checkpoint", True),
+        ("store://tenants/ann/" + "x" * 300, False),
+        ("s3://lab/private", False),
+    ],
+)
+def test_a_load_that_is_refused_access_waits_only_where_the_server_chose_the_place(path, waits):
+    load = Request("request-1", "ann", "adapter-1", 1, "load", 0, payload=Source(location=path))
+    assert is_passing(load, StorageRefusedError()) == waits and is_passing(load, StorageError())

@@ -17,11 +17,10 @@ from pissa_serve.clients.errors import (
     NotFoundError,
     QuotaError,
     RankError,
-    StorageError,
     TooLargeError,
 )
 from pissa_serve.service.records.quotas import stored_bytes
-from tests.actors.training.pool import ADAM, assert_identical, batch
+from tests.actors.training.pool import ADAM, assert_identical, batch, read_state
 from tests.pissa_server import environment
 from tests.ray_cluster import eventually
 from tests.service.pools.training import state, train
@@ -160,20 +159,74 @@ def test_a_damaged_snapshot_is_named_and_a_load_mends_the_adapter(victim, client
     assert adapter.forward(batch(0)).result() == expected
 
 
-def test_a_store_that_refuses_writes_fails_the_save_and_not_the_training(victim, client):
+def waits(victim, future, reason):
+    answer = eventually(
+        lambda: (got := victim.server.request("GET", f"/v1/futures/{future.id}?wait=1")).is_error and got
+    )
+    assert answer.status_code == 503 and reason in answer.text, answer.text
+
+
+def test_a_store_that_refuses_writes_holds_up_a_save_until_it_is_cancelled(victim, client):
     adapter = client.create_adapter(tiny_model("llama"), rank=4)
     obstacles = [snapshots(victim, adapter), victim.server.data_dir / "store" / "tenants" / adapter.info().tenant]
     for obstacle in obstacles:
         obstacle.parent.mkdir(parents=True, exist_ok=True)
         obstacle.touch()
-    with pytest.raises(StorageError, match="Cannot write"):
-        adapter.save().result()
+    waits(victim, save := adapter.save(), "Cannot write")
+    assert save.cancel()
     assert [train(adapter, batch(step))[1].step for step in range(4)] == [1, 2, 3, 4]
     assert client.list_checkpoints() == []
     for obstacle in obstacles:
         obstacle.unlink()
     left_memory(adapter)
     assert state(adapter)["step"] == 4
+
+
+def test_requests_outlast_a_store_that_is_unmounted_and_a_checkpoint_that_is_deleted(victim, client):
+    adapter, store = client.create_adapter(tiny_model("llama"), rank=4), victim.server.data_dir / "store"
+    train(adapter, batch(0))
+    saved, expected = adapter.save().result(), adapter.forward(batch(0)).result()
+    left_memory(adapter)
+    away = store.rename(store.with_name("unmounted"))
+    try:
+        futures = [adapter.forward(batch(0)), adapter.train_step(batch(1), learning_rate=1), adapter.load(saved)]
+        futures += [adapter.forward(batch(0)), client.sampler(tiny_model("llama"), saved).sample([1], max_tokens=2)]
+        client.delete_checkpoint(saved)
+        for future in futures[-2:]:
+            waits(victim, future, "Is its disk mounted?")
+        assert not store.exists()
+    finally:
+        away.rename(store)
+    before, stepped, loaded, after, sampled = client.wait(futures)
+    assert before == after == expected and (stepped.step, loaded.step, len(sampled.samples)) == (2, 1, 1)
+    eventually(lambda: not Path(saved.location).exists())
+
+
+def test_a_queue_outlasts_a_stop_and_a_start_with_less_room(victim, client):
+    admin, model, long = victim.server.admin, tiny_model("llama"), batch(0, (200,))
+    first = admin.start_pool(model, name="shrinking", mixing=False, micro_batch_tokens=32768, gap_seconds=600)
+    adapter, twin = (client.create_adapter(name, rank=4) for name in ("shrinking", model))
+    for each in (adapter, twin):
+        train(each, long)
+    with victim.server.slow_ranks():  # so that nothing runs, and no snapshot replaces the log, before the stop
+        rank = max(victim.server.processes("ray::RankActor"), key=psutil.Process.create_time)
+        rank.kill()
+        futures = [adapter.train_step(long, **dict(ADAM)), adapter.save()]
+        futures.append(client.sampler("shrinking").sample(long[0].tokens, max_tokens=2))
+        assert admin.stop_pool(first.id).queued_requests == 3
+    assert victim.server.request("DELETE", f"/v1/adapters/{adapter.id}").status_code == 202
+
+    admin.start_pool(model, name="shrinking", device_bytes=1000, max_sequence_tokens=100)
+    waits(victim, futures[1], "device_bytes")
+    waits(victim, futures[2], "max_sequence_tokens")
+    admin.stop_pool(first.id)
+    admin.start_pool(model, name="shrinking", mixing=False, micro_batch_tokens=32768, max_sequence_tokens=100)
+    assert futures[0].result() == twin.train_step(long, **dict(ADAM)).result()
+    assert_identical(read_state(futures[1].result().location), state(twin))
+    assert futures[2].cancel()
+    eventually(lambda: [each.id for each in client.list_adapters()] == [twin.id])
+    admin.stop_pool(first.id)
+    eventually(lambda: len(victim.server.processes("ray::RankActor")) == 1)
 
 
 @pytest.mark.records

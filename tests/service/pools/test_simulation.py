@@ -1,4 +1,4 @@
-"""The planner through thousands of arrivals, crashes and cancels, with no Ray and no database."""
+"""The planner through thousands of arrivals, crashes, cancels and outages, with no Ray and no database."""
 
 import pickle
 import random
@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from pissa_serve.clients.errors import RankError
+from pissa_serve.clients.errors import RankError, StorageError
 from pissa_serve.service.pools.planning.arrivals import begin_draining
 from pissa_serve.service.pools.planning.planner import is_drained, next_call
 from tests.service.pools.simulation.tenants import Tenant, check_as_if_alone
@@ -29,7 +29,8 @@ class Crowd:
             idle_seconds=rng.choice([0.5, 600]),
         )
         self.tenants = [Tenant(self.world, name, lambda: rng.random() < 0.95) for name in "abcd"]
-        self.saves, self.world.fetch_fails = [], lambda: rng.random() < 0.05
+        self.saves, faultiness = [], rng.choice([0.01, 0.05, 0.2])
+        self.world.store_fails = lambda: rng.random() < faultiness
 
     def act(self):
         rng, log = self.random, self.world.log
@@ -80,6 +81,7 @@ def test_whatever_happens_each_adapter_gets_the_results_of_running_alone(seed):
         check_as_if_alone(world, record.rows)
     lone_crashes = Counter(blamed[0].id for blamed in world.crashes if len(blamed) == 1)
     for row in rows:
+        assert not isinstance(row.result, StorageError), "a passing fault has failed acknowledged work"
         if isinstance(row.result, RankError) and not row.poison and row.logged.adapter:
             first = world.log.adapters[row.logged.adapter].rows[0]
             assert 2 in (lone_crashes[row.logged.id], lone_crashes[first.logged.id])
@@ -113,7 +115,7 @@ def test_a_drained_pool_leaves_nothing_of_its_adapters_to_replay(seed):
     crowd = Crowd(seed)
     crowd.run(200)
     world = crowd.world
-    world.crash_next = False
+    world.crash_next, world.store_fails = False, lambda: False
     begin_draining(world.pool, world.now)
     world.until(lambda: is_drained(world.pool))
     for queue in world.pool.queues.values():

@@ -1,5 +1,7 @@
 """Short ways to train through the SDK and to look at the result."""
 
+import tempfile
+
 from tests.actors.training.pool import ADAM, read_state
 
 
@@ -11,3 +13,8 @@ def train(adapter, data):
 def state(adapter):
     """For a server whose store is a folder."""
     return read_state(adapter.save().result().location)
+
+
+def downloaded_state(client, checkpoint):
+    with tempfile.TemporaryDirectory() as folder:
+        return read_state(client.download_checkpoint(checkpoint, folder))

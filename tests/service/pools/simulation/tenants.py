@@ -35,8 +35,8 @@ class Tenant:
     def step(self, adapter, strict=False):
         return self._send(adapter, "optim_step", lambda _: StepRequest(learning_rate=1, strict=strict))
 
-    def save(self, adapter, format="training", poison=False):
-        return self._send(adapter, "save", lambda _: SaveRequest(format=format), poison=poison)
+    def save(self, adapter, format="training", poison=False, name=None):
+        return self._send(adapter, "save", lambda _: SaveRequest(format=format, name=name), poison=poison)
 
     def load(self, adapter, save):
         return self._send(adapter, "load", lambda _: Source(location=location(save)))

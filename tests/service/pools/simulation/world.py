@@ -13,8 +13,7 @@ from pissa_serve.service.pools.planning.outcomes import apply, apply_news, apply
 from pissa_serve.service.pools.planning.planner import next_call
 from pissa_serve.service.pools.planning.scheduler import Scheduler
 from pissa_serve.service.pools.planning.state import STARTS, Capacity, Pool, Start, Write
-from pissa_serve.service.pools.planning.write_outcomes import checkpoint_id
-from pissa_serve.service.records.entries import Ending, Gradient
+from pissa_serve.service.records.entries import Ending, Gradient, checkpoint_id
 from tests.service.pools.simulation.log import Log
 from tests.service.pools.simulation.ranks import Crash, Model, Ranks
 
@@ -29,7 +28,7 @@ class World:
         self.now, self.delay, self.store, self.paused = 0.0, delay, {}, set()
         self.log, self.crashes, self.crash_next = Log(lambda: self.now), [], False
         self._shape = PoolRequest(model="pretended", **settings), capacity, on_device, on_host
-        self.fetch_fails = lambda: False
+        self.store_fails = lambda: False
         self._order = itertools.count()
         self._start()
 
@@ -100,9 +99,9 @@ class World:
                 rows = [log.rows[request.id] for request in call.requests]
                 return {row.logged.id: row.payload for row in rows if row.status != "cancelled"}
             case calls.Train():
-                return ranks.train(call.message)
+                return [StorageError()] * len(call.queues) if self._swap_fails() else ranks.train(call.message)
             case calls.Step():
-                return [ranks.step(*step) for step in call.message.steps]
+                return [StorageError() if self._swap_fails() else ranks.step(*step) for step in call.message.steps]
             case calls.Generate():
                 return ranks.sample(call.message)
             case calls.Commit():
@@ -111,8 +110,9 @@ class World:
                 raise AssertionError("every request is in the log, so a search must have found it")
             case calls.Locate(requests=[request]):
                 name = request.adapter or request.payload.frozen.id
-                end = calls.Located(request, self._locate(request))
-                self._later(name if end.start.origin else "", lambda: apply_transfer_end(self.pool, end, self.now))
+                start = self._locate(request)
+                end = calls.Located(request, StorageError() if start.origin and self.store_fails() else start)
+                self._later(name if start.origin else "", lambda: apply_transfer_end(self.pool, end, self.now))
             case calls.Create():
                 self._later(call.name if call.start.origin else "", lambda: self._created(call))
             case calls.Fetch():
@@ -122,16 +122,22 @@ class World:
             case calls.EndAdapter():
                 log.end_adapter(call.queue.id, call.queue.failure)
             case calls.BeginWrite():
-                return self._begin_write(call)
+                return StorageError() if self.store_fails() else self._begin_write(call)
             case calls.Export():
-                self._later("", lambda: apply_transfer_end(self.pool, calls.Exported(call.write, {}), self.now))
+                exported = calls.Exported(call.write, StorageError() if self.store_fails() else {})
+                self._later("", lambda: apply_transfer_end(self.pool, exported, self.now))
             case calls.Confirm(requests=[request]):
                 return self._publish(request, None, call.start)
             case calls.Publish():
-                return self._publish(call.write.request, call.write, call.start)
+                return (
+                    StorageError() if self.store_fails() else self._publish(call.write.request, call.write, call.start)
+                )
             case calls.Clear():
                 self._later(call.write.queue.id, lambda: self._cleared(call.write))
         return None
+
+    def _swap_fails(self):
+        return self.store_fails() and self.store_fails()
 
     def _locate(self, request):
         if request.kind == "sample":
@@ -144,12 +150,15 @@ class World:
         return Start(None, record.snapshot, record.snapshot_seq, self.log.to_replay(request.adapter))
 
     def _created(self, call):
+        if call.start.origin and self.store_fails():
+            apply_news(self.pool, self.ranks.news(created={call.name: StorageError()}), self.now)
+            return
         self.ranks.add(call.name, self.store[call.start.origin] if call.start.origin else Model())
         apply_news(self.pool, self.ranks.news(created={call.name: None}), self.now)
 
     def _fetched(self, copy):
         if self.pool.copies.get(copy.name) is copy:
-            error = StorageError() if self.fetch_fails() else None
+            error = StorageError() if self.store_fails() else None
             if not error:
                 self.ranks.use(copy.name, "host")
             apply_news(self.pool, self.ranks.news(fetched={copy.name: error}), self.now)
@@ -159,14 +168,14 @@ class World:
         if request and request.kind == "save":
             if self.log.rows[request.id].poison:
                 raise Crash
-            write = Write(queue, request, checkpoint_id(request))
+            write = Write(queue, request, checkpoint_id(request.id))
         else:
-            old, places = self.log.adapters[queue.id].snapshot, [f"{queue.id}/a", f"{queue.id}/b"]
-            write = Write(queue, request, places[old == places[0]], old or places[1], seq=queue.applied)
+            write = Write(queue, request, f"{queue.id}/{next(self._order)}", seq=queue.applied)
 
         def written():
             self.store[write.location] = model
-            apply_news(self.pool, self.ranks.news(saved={write.weights: SimpleNamespace()}), self.now)
+            index = StorageError() if self.store_fails() else SimpleNamespace()
+            apply_news(self.pool, self.ranks.news(saved={write.weights: index}), self.now)
 
         self.store.pop(write.location, None)
         self._later(queue.id, written)
@@ -187,5 +196,7 @@ class World:
         return None
 
     def _cleared(self, write):
-        self.store.pop(write.leftover, None)
+        others = [name for name in self.store if name.startswith(f"{write.queue.id}/") and name != write.location]
+        for name in others if write.published else [write.location]:
+            self.store.pop(name, None)
         apply_transfer_end(self.pool, calls.Cleared(write), self.now)
