@@ -1,0 +1,1 @@
+"""The commands that work on a server's records and store: backup, restore and claim-store."""
