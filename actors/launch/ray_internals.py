@@ -9,8 +9,11 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from importlib import metadata
 from pathlib import Path
 from typing import Any
+
+from packaging.version import Version
 
 from pissa_serve.clients.errors import UnavailableError
 
@@ -130,6 +133,11 @@ def confine_replica_listener() -> None:
     host = ray.util.get_node_ip_address()
     address = f"[{host}]:0" if ":" in host else f"{host}:0"
     _find("ray.serve._private.replica").add_port_to_grpc_server = lambda server, _: bind(server, address)
+
+
+def can_fork_workers() -> bool:
+    """Before 2.61, Ray's core takes a worker's job from the environment on being imported, which is too early."""
+    return Version(metadata.version("ray")).release >= (2, 61)
 
 
 def import_worker() -> None:

@@ -42,6 +42,9 @@ spec:
               envFrom:
                 - secretRef: { name: pissa-service }
                 - secretRef: { name: pissa-storage }
+              env:  # on a busy node, Serve would otherwise kill its proxy for being slow
+                - { name: RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S, value: "60" }
+                - { name: RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S, value: "60" }
               ports:
                 - { name: gcs-server, containerPort: 6379 }
                 - { name: dashboard, containerPort: 8265 }

@@ -39,6 +39,7 @@ QUIET = {
 PATIENT = {
     "RAY_worker_register_timeout_seconds": "600",  # the first workers wait for a fork server's imports
     "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",  # Serve would give up on a proxy that needs 15 s to start
+    "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "60",  # and kill one that is slow three times in a row
 }
 
 
@@ -91,7 +92,7 @@ def _start_fork_servers(
     folder: Path, home: Mapping[str, str], jobs: bool, rank_modules: Sequence[str], stack: ExitStack
 ) -> list[str]:
     """Gives the command with which Ray is to start its workers."""
-    if sys.platform != "linux":
+    if sys.platform != "linux" or not ray_internals.can_fork_workers():
         return [sys.executable]
     with _environment(home):
         ranks = None if local_gpus() else stack.enter_context(fork_server(folder / RANKS_SOCKET, rank_modules))

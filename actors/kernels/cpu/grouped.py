@@ -81,9 +81,10 @@ def _operand(rows: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _aligned(matrices: Tensor) -> Tensor:
-    """`grouped_mm` wants rows that begin a multiple of 16 bytes apart."""
+    """`grouped_mm` wants each row to begin at a multiple of 16 bytes."""
     step, width = 16 // matrices.itemsize, matrices.shape[-1]
-    if matrices.stride(-1) == 1 and matrices.stride(-2) % step == 0 and matrices.stride(-2) >= width:
+    on_boundaries = matrices.storage_offset() % step == 0 and matrices.stride(-2) % step == 0
+    if on_boundaries and matrices.stride(-1) == 1 and matrices.stride(-2) >= width:
         return matrices
     return matrices.new_empty(*matrices.shape[:-1], width + -width % step)[..., :width].copy_(matrices)
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import Tokenizer
 from transformers import get_scheduler
 
 from pissa_serve.actors.storage.store import open_store
@@ -170,3 +171,15 @@ def test_a_tokenizer_is_read_from_s3(s3_bucket, tokenizer):
     for file in tiny_chat_model().iterdir():
         open_store(s3_bucket).put(file.name, file.read_bytes())
     assert marked(load_tokenizer(s3_bucket, None), CHAT) == marked(tokenizer, CHAT)
+
+
+@pytest.mark.parametrize("named", ["LlamaTokenizer", "LlamaTokenizerFast"])
+def test_a_byte_level_tokenizer_under_llamas_name_keeps_its_spaces(tmp_path, named):
+    """As DeepSeek publishes them. Older versions of transformers put Llama's own rule for spaces in its place."""
+    folder = shutil.copytree(tiny_chat_model(), tmp_path / "model")
+    settings = folder / "tokenizer_config.json"
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"tokenizer_class": named}))
+    text, as_stored = "we add 9 and 6", Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer = load_tokenizer(str(folder), None)
+    ids = tokenizer.encode(text, add_special_tokens=False)
+    assert ids == as_stored.encode(text, add_special_tokens=False).ids and tokenizer.decode(ids) == text
