@@ -16,7 +16,7 @@ from tests.actors.training.oracle import ModelOracle
 from tests.actors.training.pool import ADAM, assert_near, batch, read_state
 from tests.deploy.nodes import HEAD, PROGRAMS, node_environment, start_head, start_worker
 from tests.fixtures.record import copy
-from tests.postgres import database_url
+from tests.postgres import database_url, postgresql_stopped
 from tests.ray_cluster import eventually
 from tests.tiny_models import tiny_model
 
@@ -42,7 +42,10 @@ def test_two_nodes(s3_bucket, tmp_path):
     start_head(env)
     eventually(lambda: answers(f"http://{HEAD}:8265/api/gcs_healthz"))  # the probes of deploy/kuberay
     worker, address = start_worker(2, env)
-    deploy(env, **(settings := {"store": f"{s3_bucket}/store", "pools": [], "allow_hub": []}))
+    with postgresql_stopped():  # Serve builds an application only once, so that must outwait the database
+        deploy(env, **(settings := {"store": f"{s3_bucket}/store", "pools": [], "allow_hub": []}))
+        logs = Path(tempfile.gettempdir(), "ray/session_latest/logs")
+        eventually(lambda: any("waits to be deployed" in log.read_text() for log in logs.glob("worker-*.err")), 120)
     eventually(lambda: answers(f"http://{address}:52365/api/local_raylet_healthz"))
     eventually(lambda: answers(f"http://{HEAD}:8000/readyz"), 120)
     assert Path(original).exists() and not Path(f"/proc/{worker.pid}/root{original}").exists()
