@@ -1,35 +1,33 @@
-"""What was stored with database version 2, queued requests included. `tests/fixtures/record.py` made it."""
+"""What was stored from database version 2 on, queued requests included. `tests/fixtures/record.py` made it."""
 
 import json
-import sqlite3
-from contextlib import closing
-from datetime import UTC, datetime
-from pathlib import Path
+from contextlib import suppress
 
 import msgpack
 import pytest
-import sqlalchemy as sa
 import torch
-from alembic import command, config
 
-from pissa_serve.actors.storage.store import open_store
+from pissa_serve.actors.storage.store import open_store, record_of
 from pissa_serve.clients import Client
 from pissa_serve.clients.errors import AuthenticationError
 from pissa_serve.service.base.settings import Settings
-from pissa_serve.service.records import database as databases
+from pissa_serve.service.commands.data.restore import restore_backup
+from pissa_serve.service.operations.audit import audit
+from pissa_serve.service.records.database import Database
 from tests.actors.pissa.jobs import load_adapted
 from tests.fixtures.record import BATCH, CLIP_HIGH, KEY, LEARNING_RATE, PAUSE_REASON, REVOKED_KEY, ROLLOUTS, copy
 from tests.pissa_server import Server
 from tests.postgres import database_url
-
-V2 = Path(__file__).parents[1] / "fixtures/v2"
-FACTS = json.loads((V2 / "facts.json").read_text())
-RESULTS = FACTS["results"]
-ARTIFACT = V2 / "bucket/store/tenants/ann/init-jobs" / FACTS["job"]
+from tests.recorded import FIXTURES, facts, load_records
 
 
-def test_the_recorded_results_are_those_of_peft_and_adamw():
-    model = load_adapted(ARTIFACT / "residual", ARTIFACT / "adapter")
+def artifact(version):
+    return FIXTURES / f"v{version}/bucket/store/tenants/ann/init-jobs" / facts(version)["job"]
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_the_recorded_results_are_those_of_peft_and_adamw(version):
+    model = load_adapted(artifact(version) / "residual", artifact(version) / "adapter")
     factors = [factor.requires_grad_() for name, factor in model.named_parameters() if "lora_" in name]
     optimizer = torch.optim.AdamW(factors, LEARNING_RATE, (0.9, 0.95), weight_decay=0)
 
@@ -50,40 +48,8 @@ def test_the_recorded_results_are_those_of_peft_and_adamw():
 
     losses = [step(-logprobs(BATCH[0]).sum()) for _ in range(2)]
     losses += [step(sum(map(ppo, ROLLOUTS))), -logprobs(BATCH[0]).sum().item()]
-    recorded = [RESULTS[name]["loss"] for name in ("first", "pending", "train_step", "forward")]
+    recorded = [facts(version)["results"][name]["loss"] for name in ("first", "pending", "train_step", "forward")]
     assert recorded == pytest.approx(losses, rel=1e-5)
-
-
-def load_version_2(settings):
-    """The dump is SQLite's, so PostgreSQL gets version 2's tables and a copy of each row."""
-    with closing(sqlite3.connect(settings.data_dir / "pissa.db")) as recorded:
-        recorded.executescript((V2 / "pissa.sql").read_text("utf-8"))
-        recorded.execute("UPDATE parts SET created = datetime('now')")  # a part is kept for only an hour
-        recorded.commit()
-    if settings.database_url is None:
-        return
-    source, target = sa.create_engine(f"sqlite:///{settings.data_dir}/pissa.db"), databases.Database(settings).engine
-    options, tables = config.Config(), sa.MetaData()
-    options.set_main_option("script_location", databases._MIGRATIONS)
-    with source.connect() as reading, target.begin() as writing:
-        options.attributes["connection"] = writing
-        command.upgrade(options, "0002")
-        tables.reflect(reading, only=lambda name, _: name != "alembic_version")
-        for table in tables.sorted_tables:
-            for row in reading.execute(table.select()).mappings():
-                writing.execute(table.insert().values({name: as_stored(value) for name, value in row.items()}))
-            if table.primary_key.columns.keys() == ["number"]:
-                sequence = sa.func.pg_get_serial_sequence(table.name, "number")
-                writing.execute(sa.select(sa.func.setval(sequence, sa.func.max(table.c.number))))
-    source.dispose()
-    target.dispose()
-    (settings.data_dir / "pissa.db").unlink()
-
-
-def as_stored(value):
-    if isinstance(value, datetime):
-        return value.replace(tzinfo=UTC)
-    return sa.null() if value is None else value  # a JSON column would take None for JSON's null
 
 
 def numbers_in(result):
@@ -93,18 +59,35 @@ def numbers_in(result):
     return [] if isinstance(result, str | None) else [result]
 
 
-@pytest.fixture(scope="module")
-def bucket(s3_client):
-    s3_client.create_bucket(Bucket="pissa-v2")
-    return "s3://pissa-v2"
-
-
 @pytest.mark.records
-def test_a_server_takes_up_the_database_and_runs_what_was_queued(tmp_path, bucket, database_kind):
+def test_a_server_migrates_version_2_and_runs_what_was_queued(tmp_path, s3_client, database_kind):
+    take_up(2, tmp_path, s3_client, database_kind)
+
+
+def test_a_server_takes_up_version_3_and_runs_what_was_queued(tmp_path, s3_client):
+    take_up(3, tmp_path, s3_client, "sqlite")
+
+
+def test_a_backup_with_the_recorded_index_is_restored(tmp_path):
+    backup, index = tmp_path / "backup", json.loads((FIXTURES / "v3/backup.json").read_text())
+    load_records(Settings(data_dir=backup), 3)
+    copy(FIXTURES / "v3/bucket/store", backup / "store")
+    index["files"]["pissa.db"] = record_of([(backup / "pissa.db").read_bytes()]).model_dump()
+    del index["files"]["admin.key"]
+    (backup / "backup.json").write_text(json.dumps(index))
+    restore_backup(settings := Settings(data_dir=tmp_path / "data"), str(backup))
+    assert audit(settings, Database(settings)) == (3, [], {})
+
+
+def take_up(version, tmp_path, s3_client, database_kind):
+    known, bucket = facts(version), f"s3://pissa-v{version}"
+    results = known["results"]
+    with suppress(s3_client.exceptions.BucketAlreadyOwnedByYou):
+        s3_client.create_bucket(Bucket=f"pissa-v{version}")
     open_store(bucket).clear()
-    copy(V2 / "bucket", bucket)
-    (tmp_path / "data").mkdir()
-    load_version_2(Settings(data_dir=tmp_path / "data", database_url=database_url(tmp_path, database_kind)))
+    copy(FIXTURES / f"v{version}/bucket", bucket)
+    settings = Settings(data_dir=tmp_path / "data", database_url=database_url(tmp_path, database_kind))
+    load_records(settings, version, None, "UPDATE parts SET created = datetime('now')")  # a part lasts only an hour
 
     variables = {"PISSA_STORE": f"{bucket}/store", "PISSA_RESULT_SECONDS": 10**9, "PISSA_API_REPLICAS": 1}
     with Server(tmp_path, database=database_kind, **variables) as server:
@@ -120,24 +103,24 @@ def test_a_server_takes_up_the_database_and_runs_what_was_queued(tmp_path, bucke
             Client(server.url, REVOKED_KEY).list_pools()
         client = Client(server.url, KEY)
         job = client.submit_init(f"{bucket}/model", rank=2, alpha=4, ranks=1, idempotency_key="first")
-        assert (job.id, job.info().status) == (FACTS["job"], "succeeded")
+        assert (job.id, job.info().status) == (known["job"], "succeeded")
         downloaded = job.download(tmp_path / "copy") / "manifest.json"
-        assert downloaded.read_bytes() == (ARTIFACT / "manifest.json").read_bytes()
+        assert downloaded.read_bytes() == (artifact(version) / "manifest.json").read_bytes()
         [info], [checkpoint], [pool] = client.list_adapters(), client.list_checkpoints(), client.list_pools()
-        assert (info.id, info.name, info.step, info.metadata) == (FACTS["adapter"], "trained", 1, {"note": "é"})
-        assert (checkpoint.id, checkpoint.name) == (FACTS["checkpoint"], "with-pending-gradient")
+        assert (info.id, info.name, info.step, info.metadata) == (known["adapter"], "trained", 1, {"note": "é"})
+        assert (checkpoint.id, checkpoint.name) == (known["checkpoint"], "with-pending-gradient")
         assert [(pause.tenant, pause.reason) for pause in pool.paused] == [("ann", PAUSE_REASON)]
 
-        server.admin.resume_tenant(FACTS["pool"], "ann")
+        server.admin.resume_tenant(known["pool"], "ann")
         restored = client.create_adapter("tiny", checkpoint=checkpoint)
-        assert restored.forward(BATCH).result().loss == pytest.approx(RESULTS["pending"]["loss"], rel=1e-5)
-        for name, recorded in RESULTS.items():
-            result = future(FACTS["futures"][name])["result"]
+        assert restored.forward(BATCH).result().loss == pytest.approx(results["pending"]["loss"], rel=1e-5)
+        for name, recorded in results.items():
+            result = future(known["futures"][name])["result"]
             kept = {field: result[field] for field in recorded}
             assert numbers_in(kept) == pytest.approx(numbers_in(recorded), rel=1e-5), name
-        assert future(FACTS["futures"]["cancelled"])["error"]["code"] == "cancelled"
+        assert future(known["futures"]["cancelled"])["error"]["code"] == "cancelled"
         assert [record.step for record in client.adapter(info.id).history()] == [1, 2, 3]
 
         body, binary = {"parts": {"batch": "uploaded", "count": 1}}, {"Content-Type": "application/msgpack"}
         sent = server.request("POST", f"/v1/adapters/{info.id}/forward", KEY, binary, content=msgpack.packb(body))
-        assert future(sent.json()["id"])["result"]["loss"] == pytest.approx(RESULTS["forward"]["loss"], rel=1e-5)
+        assert future(sent.json()["id"])["result"]["loss"] == pytest.approx(results["forward"]["loss"], rel=1e-5)
