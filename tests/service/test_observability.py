@@ -9,12 +9,14 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from safetensors.torch import load_file
+from sqlalchemy import func, select
 
 from pissa_serve.actors.training.orders import StoreStatus
 from pissa_serve.clients import Client, Datum
 from pissa_serve.clients.errors import InvalidRequestError
 from pissa_serve.service.base.logs import DailyFiles
 from pissa_serve.service.pools import meters
+from pissa_serve.service.records.tables import RequestRow
 from tests.actors.training.pool import batch
 from tests.ray_cluster import eventually
 from tests.service.pools.training import train
@@ -45,12 +47,16 @@ def test_usage_and_metrics_count_what_succeeded_once(server, finished_job):
 
     tokens = {"trained": 16, "forward": 32, "prompt": 3, "sampled": 8}
     [used] = client.usage().tenants
+    with server.records() as session:
+        counted = RequestRow.tenant == key.tenant, RequestRow.kind.in_(("forward_backward", "forward", "sample"))
+        results = session.scalar(select(func.sum(func.length(RequestRow.result))).where(*counted))
     assert dict(used) == {f"{kind}_tokens": count for kind, count in tokens.items()} | {
         "tenant": key.tenant,
         "jobs": 0,
         "job_seconds": 0,
         "adapters": 1,
         "stored_bytes": saved.size + reserved,
+        "result_bytes": results,
     }
     everyone = {row.tenant: row for row in server.admin.usage().tenants}
     assert everyone[key.tenant] == used and everyone["alice"].jobs >= 1

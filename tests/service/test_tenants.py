@@ -31,6 +31,7 @@ ROUTES = {
     "POST /v1/adapters/{adapter_id}/forward-backward": OWNED,
     "POST /v1/adapters/{adapter_id}/optim-step": OWNED,
     "POST /v1/adapters/{adapter_id}/train-step": OWNED,
+    "POST /v1/adapters/{adapter_id}/missing-pass": OWNED,
     "POST /v1/adapters/{adapter_id}/save": OWNED,
     "POST /v1/adapters/{adapter_id}/load": OWNED,
     "DELETE /v1/adapters/{adapter_id}": OWNED,

@@ -1,8 +1,10 @@
 """The engine on real ranks and a real log, advanced call by call, so that the order of events is certain."""
 
+import time
 from pathlib import Path
 
 import pytest
+import ray
 
 from pissa_serve.clients.schemas.checkpoints import SaveRequest
 from pissa_serve.clients.schemas.columns import Columns
@@ -64,6 +66,7 @@ def pool(ray_cluster, tmp_path_factory):
 
 def test_a_late_export_fails_by_name_and_leaves_no_file(pool, monkeypatch):
     monkeypatch.setattr(exports, "SLOW_DEADLINES", 0)
+    monkeypatch.setattr(exports, "_remote_export", ray.remote(num_cpus=0, max_retries=0)(lambda *_: time.sleep(600)))
     late = pool.send(pool.adapter(), "save", EXPORT)
     assert "missed its deadline" in pool.finish(late).error["message"]
     pool.until(lambda: not pool.engine.pool.writes)

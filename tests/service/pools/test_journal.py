@@ -45,7 +45,7 @@ def test_a_commit_takes_as_many_statements_for_fifty_requests_as_for_one(log):
     for group in groups:
         statements.clear()
         assert log.journal.finish([stepped(each) for each in group]) == set()
-        assert len(statements) == 4
+        assert len(statements) == 5
     assert work_and_history(log, groups[1][-1]) == (3, [{"step": 1, "loss": 2.0, "grad_norm": 0.5}])
 
 
