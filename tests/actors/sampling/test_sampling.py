@@ -113,7 +113,8 @@ def refusals(pool):
     )
     assert good.samples[0].tokens == unbounded.samples[0].tokens[:200] != other_seed.samples[0].tokens
     assert len(PROMPT + unbounded.samples[0].tokens) == 256
-    assert [type(error) for error in refused] == [InvalidRequestError, NotFoundError, *[InvalidRequestError] * 4]
+    kinds = [InvalidRequestError, NotFoundError, *[InvalidRequestError] * 4]
+    assert [error.code for error in refused] == [kind.code for kind in kinds]
 
 
 def test_bad_requests_fail_alone(tmp_path):
