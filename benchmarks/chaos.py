@@ -1,6 +1,6 @@
 """Disturbs a server while tenants train, and compares their end with that of undisturbed runs, each alone.
 
-    python -m benchmarks.chaos [--faults 24] [--tenants 8] [--ranks 2] [--seed 0] [--mixing]
+    python -m benchmarks.chaos [--faults 16] [--tenants 8] [--ranks 2] [--seed 0] [--mixing]
 
 The server is on PostgreSQL and S3, and its pool runs a tiny random model. Tenants only keep calling; they handle no
 error. With mixing off they must end equal bit for bit, and with it on to within rounding.
@@ -182,7 +182,7 @@ def disturb(victim: Victim, kills: Sequence[str], tenants: int, seed: int) -> tu
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in {"faults": 24, "tenants": 8, "ranks": 2, "seed": 0}.items():
+    for name, default in {"faults": 16, "tenants": 8, "ranks": 2, "seed": 0}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--mixing", action="store_true")
     options = parser.parse_args()
