@@ -13,7 +13,7 @@ from pissa_serve.actors.formats.checkpoint import CheckpointReader
 from pissa_serve.actors.formats.checkpoint_index import read_index
 from pissa_serve.actors.formats.projection import HEAD, select_projections
 from pissa_serve.actors.formats.tensor_reader import TensorReader
-from pissa_serve.actors.models.megatron.stage import Stage
+from pissa_serve.actors.models.stage import Stage
 from pissa_serve.actors.pissa.cache import PissaCache
 from pissa_serve.actors.storage.store import open_store
 from pissa_serve.clients.errors import ArtifactError, ConflictError, JobCancelledError, PissaError

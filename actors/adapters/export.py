@@ -14,7 +14,7 @@ from pissa_serve.actors.formats.peft_layout import peft_layout
 from pissa_serve.actors.formats.projection import Projection, select_projections
 from pissa_serve.actors.formats.source import ModelSource
 from pissa_serve.actors.formats.tensor_reader import TensorReader
-from pissa_serve.actors.models.architecture import Architecture
+from pissa_serve.actors.models.stage import Outline
 from pissa_serve.actors.storage.store import open_store
 from pissa_serve.clients.errors import ModelError, NotFoundError
 from pissa_serve.clients.schemas.base import DType
@@ -45,7 +45,7 @@ class _Update:
 def export_peft(
     checkpoint: str,
     source: ModelSource,
-    architecture: Architecture,
+    architecture: Outline,
     output: str,
     dtype: DType = "float32",
     expert_format: ExpertFormat | None = None,
@@ -70,7 +70,7 @@ def export_peft(
 
 
 def export_merged(
-    checkpoint: str, source: ModelSource, architecture: Architecture, output: str, dtype: DType | None = None
+    checkpoint: str, source: ModelSource, architecture: Outline, output: str, dtype: DType | None = None
 ) -> dict[str, FileRecord]:
     """Gives the files written. Unless what it has read is the checkpoint's base, it raises before the last ones."""
     update, store = _Update(checkpoint), open_store(output)

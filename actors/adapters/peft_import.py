@@ -19,7 +19,7 @@ from pissa_serve.actors.formats.peft_layout import (
 from pissa_serve.actors.formats.projection import HEAD, Projection
 from pissa_serve.actors.formats.source import MAX_CONFIG_BYTES
 from pissa_serve.actors.formats.tensor_files import FLOAT_CODES, TensorEntry, read_header
-from pissa_serve.actors.models.architecture import Architecture
+from pissa_serve.actors.models.stage import Outline
 from pissa_serve.actors.storage.store import ObjectStore
 from pissa_serve.clients.errors import ArtifactError, NotFoundError
 from pissa_serve.clients.schemas.lora import LoraSettings
@@ -96,7 +96,7 @@ class PeftAdapter:
         return a, b
 
 
-def read_peft_adapter(store: ObjectStore, architecture: Architecture, base: SourceRecord) -> PeftAdapter:
+def read_peft_adapter(store: ObjectStore, architecture: Outline, base: SourceRecord) -> PeftAdapter:
     try:
         fields = parse_object(store.read(ADAPTER_CONFIG, MAX_CONFIG_BYTES), store.url(ADAPTER_CONFIG), ArtifactError)
         entries = read_header(store, ADAPTER_WEIGHTS)
@@ -145,9 +145,7 @@ def _check_base(store: ObjectStore, fields: Mapping[str, Any], base: SourceRecor
         )
 
 
-def _find(
-    p: Projection, architecture: Architecture, entries: Mapping[str, TensorEntry], config: _Config
-) -> _Found | None:
+def _find(p: Projection, architecture: Outline, entries: Mapping[str, TensorEntry], config: _Config) -> _Found | None:
     def rank_at(path: str, outputs: int, experts: int = 1) -> int:
         a, b = entries.get(factor_key(path, "A")), entries.get(factor_key(path, "B"))
         if not (a and b and a.shape and {a.dtype, b.dtype} <= set(FLOAT_CODES.values())):

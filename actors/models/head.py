@@ -8,7 +8,7 @@ from torch import Tensor
 from pissa_serve.actors.kernels.row_groups import RowGroups
 from pissa_serve.actors.models.batch import Adapt
 from pissa_serve.actors.models.logprobs import logit_gradient_, softmax_and_logprobs_
-from pissa_serve.actors.models.megatron.stage import Stage
+from pissa_serve.actors.models.stage import Stage
 
 CHUNK_LOGITS = 2**23
 GPU_CHUNK_LOGITS = 2**27

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pissa_serve.actors.models.batch import Batch
-from pissa_serve.actors.models.megatron.stage import Stage
+from pissa_serve.actors.models.stage import Stage
 
 Finish = Callable[[int, Tensor], Tensor | None]
 """Called on the last stage with a batch's index and final hidden states. In training it returns their gradient."""

@@ -14,7 +14,7 @@ from pissa_serve.actors.formats.projection import Projection
 from pissa_serve.actors.formats.shared_fingerprint import shared_fingerprint
 from pissa_serve.actors.formats.source import ModelSource
 from pissa_serve.actors.formats.tensor_reader import TensorReader
-from pissa_serve.actors.models.megatron.stage import Stage
+from pissa_serve.actors.models.stage import Stage
 from pissa_serve.actors.pissa.decompose import Decomposer
 from pissa_serve.actors.pissa.tasks import Task, plan_tasks
 from pissa_serve.clients.schemas.init import InitRequest

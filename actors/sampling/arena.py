@@ -11,10 +11,6 @@ from pissa_serve.actors.models.batch import Attention
 from pissa_serve.actors.models.megatron.stage import Stage
 
 
-def cache_bytes_per_token(stage: Stage) -> int:
-    return _shape(stage, 1).numel() * stage.dtype.itemsize
-
-
 def _shape(stage: Stage, slots: int) -> torch.Size:
     """[this rank's layers, keys and values, slots, this rank's heads, head size]"""
     config, layout = stage.architecture.config, stage.groups.place.layout

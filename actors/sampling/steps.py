@@ -11,8 +11,8 @@ from torch import Tensor
 from pissa_serve.actors.distributed.shares import join_shares
 from pissa_serve.actors.kernels.row_groups import RowGroups
 from pissa_serve.actors.models.head import row_chunks, score_rows
-from pissa_serve.actors.models.megatron.stage import Stage
 from pissa_serve.actors.models.pipeline import run_forward
+from pissa_serve.actors.models.stage import Stage
 from pissa_serve.actors.sampling.batches import Batches, Fill, Row, fill_tokens
 from pissa_serve.actors.sampling.choosing import Choices, draw
 from pissa_serve.actors.sampling.generation import Generation

@@ -4,8 +4,7 @@ import torch
 
 from pissa_serve.actors.distributed.agreement import largest
 from pissa_serve.actors.models.head import GPU_CHUNK_LOGITS
-from pissa_serve.actors.models.megatron.stage import Stage
-from pissa_serve.actors.sampling.arena import cache_bytes_per_token
+from pissa_serve.actors.models.stage import Stage
 from pissa_serve.actors.training.orders import TrainerSettings
 from pissa_serve.clients.errors import InvalidRequestError
 from pissa_serve.clients.schemas.pools import Budgets
@@ -30,9 +29,9 @@ def choose_budgets(stage: Stage, settings: TrainerSettings) -> Budgets:
     torch.cuda.empty_cache()
     free = -largest(-torch.cuda.mem_get_info()[0])
     unit_bytes = {
-        "micro_batch_tokens": largest(activation_bytes_per_token(stage, settings.recompute)),
+        "micro_batch_tokens": largest(stage.activation_bytes_per_token(settings.recompute)),
         "device_bytes": 1,
-        "cache_tokens": largest(cache_bytes_per_token(stage)),
+        "cache_tokens": largest(stage.cache_bytes_per_token),
     }
     taken = {name: value * unit_bytes[name] for name, value in given.items()}
     if taken.get("cache_tokens", 0) > free:
@@ -57,22 +56,3 @@ def choose_budgets(stage: Stage, settings: TrainerSettings) -> Budgets:
     if "cache_tokens" in sizes:
         sizes["cache_tokens"] = min(sizes["cache_tokens"], MAX_CACHE_TOKENS)
     return Budgets(**sizes | given)
-
-
-def activation_bytes_per_token(stage: Stage, recompute: bool) -> int:
-    """An upper estimate of what a training pass keeps on this rank for its backward pass."""
-    config, layout = stage.architecture.config, stage.groups.place.layout
-    hidden, item = config.hidden_size, stage.dtype.itemsize
-    heads = (config.num_attention_heads + config.kv_heads) * config.head_size // layout.tp
-    # Norms keep their input in fp32. Adapters keep the input of each site, for the whole sequence.
-    attention = 2 * (4 * hidden // layout.tp + item * hidden) + heads * (3 * item + 4 * config.qk_norm)
-    layers = []
-    for layer in stage.groups.place.layers(config.num_hidden_layers):
-        features = 4 * config.intermediate_size
-        if config.experts and config.has_experts(layer):
-            per_visit = 4 * config.experts.width + (1 + layout.etp) * hidden
-            features = config.experts.top_k * per_visit + 4 * config.experts.shared_width + hidden
-        layers.append(attention + item * features // layout.tp)
-    kept = len(layers) * item * hidden // layout.tp if recompute else sum(layers)
-    # A stage holds as many micro-batches as there are stages, and one layer's gradients besides.
-    return layout.pp * kept + 2 * max(layers)

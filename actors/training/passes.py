@@ -15,9 +15,9 @@ from pissa_serve.actors.adapters.state import AdapterState
 from pissa_serve.actors.models.adapting import adapt_with
 from pissa_serve.actors.models.batch import pack_column
 from pissa_serve.actors.models.head import score_rows
-from pissa_serve.actors.models.megatron.stage import Stage
 from pissa_serve.actors.models.packing import plan_micro_batches
 from pissa_serve.actors.models.pipeline import run_forward, run_forward_backward
+from pissa_serve.actors.models.stage import Stage
 from pissa_serve.actors.training.calls import Passed
 from pissa_serve.actors.training.losses import Objective, slopes_of
 from pissa_serve.actors.training.orders import PassWork

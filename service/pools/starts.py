@@ -7,7 +7,7 @@ from pissa_serve.actors.adapters.spec import AdapterSpec, FromCheckpoint, FromPe
 from pissa_serve.actors.distributed.refusals import OtherBaseError
 from pissa_serve.actors.formats.checkpoint_index import read_index
 from pissa_serve.actors.formats.projection import select_projections
-from pissa_serve.actors.models.architecture import Architecture
+from pissa_serve.actors.models.stage import Outline
 from pissa_serve.actors.storage.store import open_store
 from pissa_serve.clients.errors import ArtifactError
 from pissa_serve.clients.schemas.lora import LoraSettings
@@ -22,7 +22,7 @@ from pissa_serve.service.records.tables import AdapterRow
 
 
 class Starts:
-    def __init__(self, settings: Settings, architecture: Architecture, base: SourceRecord, journal: Journal) -> None:
+    def __init__(self, settings: Settings, architecture: Outline, base: SourceRecord, journal: Journal) -> None:
         self._settings, self._architecture, self._base, self._journal = settings, architecture, base, journal
 
     def find(self, request: Request) -> Start:

@@ -73,6 +73,30 @@ class Stage:
             else:
                 self._load(self._head)
 
+    @property
+    def cache_bytes_per_token(self) -> int:
+        config, layout = self.architecture.config, self.groups.place.layout
+        heads = config.num_hidden_layers // layout.pp * (config.kv_heads // layout.tp)
+        return 2 * heads * config.head_size * self.dtype.itemsize
+
+    def activation_bytes_per_token(self, recompute: bool) -> int:
+        """An upper estimate of what a training pass keeps on this rank for its backward pass."""
+        config, layout = self.architecture.config, self.groups.place.layout
+        hidden, item = config.hidden_size, self.dtype.itemsize
+        heads = (config.num_attention_heads + config.kv_heads) * config.head_size // layout.tp
+        # Norms keep their input in fp32. Adapters keep the input of each site, for the whole sequence.
+        attention = 2 * (4 * hidden // layout.tp + item * hidden) + heads * (3 * item + 4 * config.qk_norm)
+        layers = []
+        for layer in self.groups.place.layers(config.num_hidden_layers):
+            features = 4 * config.intermediate_size
+            if config.experts and config.has_experts(layer):
+                per_visit = 4 * config.experts.width + (1 + layout.etp) * hidden
+                features = config.experts.top_k * per_visit + 4 * config.experts.shared_width + hidden
+            layers.append(attention + item * features // layout.tp)
+        kept = len(layers) * item * hidden // layout.tp if recompute else sum(layers)
+        # A stage holds as many micro-batches as there are stages, and one layer's gradients besides.
+        return layout.pp * kept + 2 * max(layers)
+
     def boundary(self, batch: Batch) -> Tensor:
         """An empty tensor of the shape in which this batch passes between pipeline stages."""
         shape = (len(batch.tokens) // self.groups.tp.size(), 1, self.architecture.config.hidden_size)

@@ -147,8 +147,6 @@ def test_an_adapter_has_left_the_card_before_the_next_group_arrives(tmp_path):
 
 
 def activations(pool):
-    from pissa_serve.actors.training.budgets import activation_bytes_per_token
-
     card.runs_kernels = False
     pool.create("a", spec(rank=1))
     peaks = []
@@ -156,7 +154,7 @@ def activations(pool):
         card.peak_bytes = before = card.allocated_bytes
         pool.passes({"a": batch(0, (tokens,))})
         peaks.append(card.peak_bytes - before)
-    return (peaks[1] - peaks[0]) / 128, activation_bytes_per_token(pool.stage, pool.stage._recompute)
+    return (peaks[1] - peaks[0]) / 128, pool.stage.activation_bytes_per_token(pool.stage._recompute)
 
 
 @pytest.mark.parametrize("recompute", [False, True])
