@@ -8,6 +8,8 @@ from pissa_serve.clients.schemas.lora import LoraSettings
 
 HEAD = "lm_head"
 MIXTRAL_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
+MOST_LEFT_OUT = 0.5
+"""The share of the default targets' weights that may be too narrow for the rank."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,9 +54,15 @@ class Projection:
     def rank_under(self, settings: LoraSettings) -> int:
         return settings.expert_rank if self.expert is not None and settings.expert_rank else settings.rank
 
+    def is_narrow(self, settings: LoraSettings) -> bool:
+        return self.rank_under(settings) > min(self.out_features, self.in_features)
+
 
 def select_projections(projections: Sequence[Projection], settings: LoraSettings) -> list[Projection]:
-    """The projections that the settings name. A setting that would have no effect is refused."""
+    """The projections that the settings name. A setting that would have no effect is refused.
+
+    Without `targets`, those that are narrower than the rank are left out.
+    """
     chosen = [p for p in projections if p.name != HEAD]
     if settings.targets is not None:
         for target in settings.targets:
@@ -75,10 +83,22 @@ def select_projections(projections: Sequence[Projection], settings: LoraSettings
                 raise InvalidRequestError(f"None of the chosen layers has a projection named {target!r}.")
     if settings.expert_rank is not None and all(p.expert is None for p in chosen):
         raise InvalidRequestError("An expert rank was given, but no expert is targeted.")
-    for p in chosen:
-        if (rank := p.rank_under(settings)) > min(p.out_features, p.in_features):
-            raise InvalidRequestError(
-                f"Rank {rank} is too large for {p.name}, which is {p.out_features}×{p.in_features}. "
-                f"Choose at most {min(p.out_features, p.in_features)}, or leave that projection out."
-            )
-    return chosen
+    narrow = [p for p in chosen if p.is_narrow(settings)]
+    if settings.targets is not None or _weights(narrow) > MOST_LEFT_OUT * _weights(chosen):
+        _refuse_any(narrow, settings)
+    if settings.expert_rank is not None:
+        _refuse_any([p for p in narrow if p.expert is not None], settings)
+    return [p for p in chosen if not p.is_narrow(settings)]
+
+
+def _weights(projections: Sequence[Projection]) -> int:
+    return sum(p.out_features * p.in_features for p in projections)
+
+
+def _refuse_any(narrow: Sequence[Projection], settings: LoraSettings) -> None:
+    if narrow:
+        p = min(narrow, key=lambda p: min(p.out_features, p.in_features))
+        raise InvalidRequestError(
+            f"Rank {p.rank_under(settings)} is too large for {p.name}, which is {p.out_features}×{p.in_features}. "
+            f"Choose at most {min(p.out_features, p.in_features)}, or leave that projection out."
+        )

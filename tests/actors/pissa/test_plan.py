@@ -22,7 +22,8 @@ from tests.tiny_models import tiny_model
 @pytest.mark.parametrize(
     ("settings", "error", "message"),
     [
-        ({"rank": 33}, InvalidRequestError, "too large for model.layers.0.self_attn.k_proj"),
+        ({"rank": 33, "targets": ["k_proj"]}, InvalidRequestError, "too large for model.layers.0.self_attn.k_proj"),
+        ({"rank": 65}, InvalidRequestError, "Rank 65 is too large"),
         ({"targets": ["lm_head"]}, InvalidRequestError, "output head"),
         ({"targets": ["qkv"]}, InvalidRequestError, "no projection named 'qkv'"),
         ({"expert_format": "fused"}, InvalidRequestError, "no expert is targeted"),
