@@ -8,6 +8,8 @@ from pissa_serve.clients.schemas.lora import LoraSettings
 
 HEAD = "lm_head"
 MIXTRAL_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
+ANY_NUMBER = "*"
+"""In a target, it stands for the number of a layer or an expert."""
 MOST_LEFT_OUT = 0.5
 """The share of the default targets' weights that may be too narrow for the rank."""
 
@@ -49,7 +51,11 @@ class Projection:
         return self.name.rpartition(".")[2]
 
     def matches(self, target: str) -> bool:
-        return f".{self.name}".endswith(f".{target}")
+        if ANY_NUMBER not in target:
+            return f".{self.name}".endswith(f".{target}")
+        wanted, parts = target.split("."), self.name.split(".")
+        pairs = zip(reversed(wanted), reversed(parts), strict=False)
+        return len(wanted) <= len(parts) and all(a == b or (a == ANY_NUMBER and b.isdigit()) for a, b in pairs)
 
     def rank_under(self, settings: LoraSettings) -> int:
         return settings.expert_rank if self.expert is not None and settings.expert_rank else settings.rank
@@ -59,10 +65,12 @@ class Projection:
 
 
 def select_projections(projections: Sequence[Projection], settings: LoraSettings) -> list[Projection]:
-    """The projections that the settings name. A setting that would have no effect is refused.
+    """The projections that get an adapter. A setting that would have no effect is refused."""
+    return wide_enough(named_projections(projections, settings), settings)
 
-    Without `targets`, those that are narrower than the rank are left out.
-    """
+
+def named_projections(projections: Sequence[Projection], settings: LoraSettings) -> list[Projection]:
+    """Those in the settings' targets and layers, whatever the rank."""
     chosen = [p for p in projections if p.name != HEAD]
     if settings.targets is not None:
         for target in settings.targets:
@@ -81,6 +89,11 @@ def select_projections(projections: Sequence[Projection], settings: LoraSettings
         for target in settings.targets or ():
             if not any(p.matches(target) for p in chosen):
                 raise InvalidRequestError(f"None of the chosen layers has a projection named {target!r}.")
+    return chosen
+
+
+def wide_enough(chosen: Sequence[Projection], settings: LoraSettings) -> list[Projection]:
+    """Leaves out those that are narrower than the rank, unless the user asked for them or they are the greater part."""
     if settings.expert_rank is not None and all(p.expert is None for p in chosen):
         raise InvalidRequestError("An expert rank was given, but no expert is targeted.")
     narrow = [p for p in chosen if p.is_narrow(settings)]

@@ -9,6 +9,7 @@ from pissa_serve.actors.formats.model_layout import ModelLayout, model_layout
 from pissa_serve.actors.formats.peft_layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PeftLayout, peft_layout
 from pissa_serve.actors.formats.projection import HEAD, Projection, select_projections
 from pissa_serve.actors.formats.source import ModelSource, resolve_source
+from pissa_serve.actors.formats.targets import explicit_targets, narrow_targets
 from pissa_serve.actors.formats.tensor_files import ITEM_BYTES, file_size
 from pissa_serve.actors.models.architecture import Architecture
 from pissa_serve.actors.models.families import read_architecture
@@ -45,6 +46,8 @@ class InitPlan:
     adapter: PeftLayout
     routed: bool
     """Whether the model has experts, targeted or not."""
+    left_out: tuple[str, ...] = ()
+    """The default targets that are narrower than the rank."""
 
     @property
     def dtype(self) -> DType:
@@ -87,6 +90,7 @@ class InitPlan:
             solve_bytes_per_rank=largest_batch + BUFFER_BYTES + uploads,
             verify_bytes_per_rank=self._verify_bytes() if self.settings.verify else 0,
             bytes_to_write=sum(map(file_size, files)) + sum(self.source.side_files.values()),
+            left_out=self.left_out,
         )
 
     def _verify_bytes(self) -> int:
@@ -111,6 +115,10 @@ def plan_job(request: InitRequest, available_ranks: int) -> InitPlan:
         every = discover_projections(source.config, source.shapes)
     else:
         every = architecture.projections
+    left_out = () if request.targets else narrow_targets(every, request)
+    if request.exclude_targets or left_out:
+        targets = explicit_targets(every, request, request.exclude_targets or ())
+        request = request.model_copy(update={"targets": targets, "exclude_targets": None})
     chosen = select_projections(every, request)
     if any(p.name == HEAD for p in chosen):
         raise InvalidRequestError(f"An init job leaves the output head as it is. Remove {HEAD} from the targets.")
@@ -138,4 +146,4 @@ def plan_job(request: InitRequest, available_ranks: int) -> InitPlan:
     )
     tasks = plan_tasks(chosen, settings, source, architecture, layout)
     routed = any(p.expert is not None for p in every)
-    return InitPlan(settings, source, architecture, layout, tuple(chosen), tasks, residual, adapter, routed)
+    return InitPlan(settings, source, architecture, layout, tuple(chosen), tasks, residual, adapter, routed, left_out)

@@ -35,6 +35,9 @@ def create(
     alpha: Annotated[float | None, typer.Option(help="Default: the rank.")] = None,
     rslora: Annotated[bool | None, typer.Option(help="Scale by alpha/√rank.")] = None,
     targets: Annotated[list[str] | None, typer.Option(help="Projections, such as q_proj v_proj. Default: all.")] = None,
+    exclude_targets: Annotated[
+        list[str] | None, typer.Option(help="Projections or modules to leave out, such as k_proj or experts.")
+    ] = None,
     layers: Annotated[list[str] | None, typer.Option(help="Layers from 0, such as 0-3,7. Default: all.")] = None,
     train_head: Annotated[bool | None, typer.Option(help="Also target the output head.")] = None,
     expert_rank: Annotated[int | None, typer.Option(help="The rank for routed experts. Default: the rank.")] = None,
@@ -50,7 +53,7 @@ def create(
     """Make an adapter and print its id."""
     from pissa_serve.clients.cli.recipe import as_fields
 
-    flags = context.params | {"targets": targets, "layers": layers, "server": None}
+    flags = context.params | {"targets": targets, "exclude_targets": exclude_targets, "layers": layers, "server": None}
     with connect(server) as client:
         print(client.create_adapter(**as_fields({name: v for name, v in flags.items() if v is not None})).id)
 

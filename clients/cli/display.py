@@ -14,6 +14,7 @@ from rich.filesize import decimal
 from pissa_serve.clients.schemas.base import Answer
 from pissa_serve.clients.schemas.init import InitEstimate, Progress
 from pissa_serve.clients.schemas.jobs import JobInfo
+from pissa_serve.clients.schemas.lora import left_out_notice
 from pissa_serve.clients.schemas.manifest import Manifest
 
 
@@ -60,6 +61,11 @@ def _cell(value: object) -> str:
     return "-" if value is None else str(value)
 
 
+def show_left_out(left_out: Sequence[str], rank: int) -> None:
+    if left_out:
+        print(left_out_notice(left_out, rank), file=sys.stderr)
+
+
 def show_estimate(estimate: InitEstimate, as_json: bool) -> None:
     if as_json:
         print(estimate.model_dump_json(indent=2))
@@ -73,6 +79,7 @@ def show_estimate(estimate: InitEstimate, as_json: bool) -> None:
     show_table(
         [
             ("Matrices", sum(group.count for group in estimate.matrices)),
+            *([("Left out", f"{', '.join(estimate.left_out)} (narrower than the rank)")] if estimate.left_out else []),
             ("Layout", estimate.layout),
             ("Memory per rank", memory),
             ("To write", decimal(estimate.bytes_to_write)),

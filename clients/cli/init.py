@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from pissa_serve.clients.schemas.init import InitRequest
 
 OFFLINE_GROUP = "pissa_serve.offline"
-_LIST_ITEMS = {"--targets": r"[\w,][\w.,]*", "--layers": r"[0-9,][0-9,-]*"}
+_NAMES = r"[\w,][\w.,*]*"
+_LIST_ITEMS = {"--targets": _NAMES, "--exclude-targets": _NAMES, "--layers": r"[0-9,][0-9,-]*"}
 
 
 class ListOptionsCommand(TyperCommand):
@@ -60,6 +61,9 @@ def init(
     alpha: Annotated[float | None, _adapter("Default: the rank.")] = None,
     rslora: Annotated[bool | None, _adapter("Scale by alpha/√rank.")] = None,
     targets: Annotated[list[str] | None, _adapter("Projections, such as q_proj v_proj. Default: all.")] = None,
+    exclude_targets: Annotated[
+        list[str] | None, _adapter("Projections or modules to leave out, such as k_proj or experts.")
+    ] = None,
     layers: Annotated[list[str] | None, _adapter("Layers from 0, such as 0-3,7. Default: all.")] = None,
     expert_rank: Annotated[int | None, _adapter("The rank for routed experts. Default: the rank.")] = None,
     adapter_dtype: Annotated[str | None, _adapter("Default: float32.")] = None,
@@ -80,7 +84,7 @@ def init(
     from pissa_serve.clients.schemas.init import InitRequest
 
     flags = {name: context.params[name] for name in InitRequest.model_fields}
-    request = build_request(config, flags | {"targets": targets, "layers": layers})
+    request = build_request(config, flags | {"targets": targets, "exclude_targets": exclude_targets, "layers": layers})
     if server is None:
         _run_offline(request, dry_run, as_json)
     else:
@@ -107,7 +111,7 @@ def _run_offline(request: "InitRequest", dry_run: bool, as_json: bool) -> None:
 
 
 def _run_on(server: str, request: "InitRequest", dry_run: bool, as_json: bool) -> None:
-    from pissa_serve.clients.cli.display import show_estimate
+    from pissa_serve.clients.cli.display import show_estimate, show_left_out
     from pissa_serve.clients.cli.jobs import follow
 
     with connect(server) as client:
@@ -115,6 +119,8 @@ def _run_on(server: str, request: "InitRequest", dry_run: bool, as_json: bool) -
         if dry_run:
             show_estimate(client.estimate_init(**settings), as_json)
             return
+        if request.targets is None:
+            show_left_out(client.estimate_init(**settings).left_out, request.rank)
         job = client.submit_init(**settings)
         try:
             print(f"Submitted job {job.id}.", file=sys.stderr)

@@ -25,8 +25,7 @@ def build_request(recipe: Path | None, flags: dict[str, Any]) -> InitRequest:
 def as_fields(typed: dict[str, Any]) -> dict[str, Any]:
     """Lists, ranges and choices as people type them, as the schemas take them."""
     fields = dict(typed)
-    if "targets" in fields:
-        fields["targets"] = _words(fields["targets"])
+    fields |= {name: _words(fields[name]) for name in ("targets", "exclude_targets") if name in fields}
     if "layers" in fields:
         fields["layers"] = parse_layers(fields["layers"])
     return fields | {name: fields[name].lower() for name in _CHOICES if isinstance(fields.get(name), str)}

@@ -6,7 +6,7 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from pissa_serve.clients.schemas.base import Answer, Location, Metadata, Name, Schema, Seed
-from pissa_serve.clients.schemas.lora import LoraOptions, LoraRank, LoraSettings
+from pissa_serve.clients.schemas.lora import Exclusions, LoraOptions, LoraRank, LoraSettings
 from pissa_serve.clients.schemas.pools import Tier
 from pissa_serve.clients.schemas.training import AdapterDType
 
@@ -45,7 +45,7 @@ class LoadRequest(Origin):
         return self
 
 
-class AdapterRequest(Origin, LoraOptions):
+class AdapterRequest(Origin, Exclusions, LoraOptions):
     """A fresh adapter needs a rank. Stored weights bring their own shape."""
 
     model: Location = Field(description="The pool's model.")
@@ -61,7 +61,7 @@ class AdapterRequest(Origin, LoraOptions):
     @model_validator(mode="after")
     def _check_shape(self) -> Self:
         shape = self.model_dump(
-            include={*LoraSettings.model_fields, "init", "train_head", "seed"}, exclude_defaults=True
+            include={*LoraSettings.model_fields, "exclude_targets", "init", "train_head", "seed"}, exclude_defaults=True
         )
         if self.sources and shape:
             raise ValueError(f"{min(shape)} cannot be set, since the {self.sources[0]} decides it")
@@ -77,6 +77,7 @@ class AdapterInfo(Answer):
     model: str
     status: AdapterStatus
     settings: LoraSettings | None = Field(description="Null until stored weights have been read.")
+    left_out: tuple[str, ...] = Field((), description="The projections that are narrower than its rank.")
     init: Init | None
     dtype: AdapterDType
     expert_dtype: AdapterDType | None

@@ -6,13 +6,13 @@ from pydantic import Field
 
 from pissa_serve.clients.schemas.base import Answer, DType, Location, Seed
 from pissa_serve.clients.schemas.layout import Layout, LayoutOptions
-from pissa_serve.clients.schemas.lora import LoraSettings
+from pissa_serve.clients.schemas.lora import Exclusions, LoraSettings
 
 ExpertFormat = Literal["per-expert", "fused"]
 Stage = Literal["planning", "downloading", "starting", "decomposing", "writing", "verifying", "publishing"]
 
 
-class InitRequest(LayoutOptions, LoraSettings):
+class InitRequest(LayoutOptions, Exclusions, LoraSettings):
     """Split a model into a residual, an adapter and a step-zero checkpoint."""
 
     model: Location = Field(description="A Hub id, a folder or an s3:// prefix.")
@@ -45,6 +45,7 @@ class InitEstimate(Answer):
     solve_bytes_per_rank: int = Field(description="Working memory of a rank, above its idle size.")
     verify_bytes_per_rank: int = Field(description="Memory that verification needs on a rank; 0 without it.")
     bytes_to_write: int
+    left_out: tuple[str, ...] = Field((), description="Default targets that are narrower than the rank.")
 
 
 class Progress(Answer):

@@ -1,5 +1,6 @@
 """The clients' calls on pools, adapters and checkpoints."""
 
+import logging
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,6 +11,7 @@ from pissa_serve.clients.schemas.adapters import AdapterInfo, AdapterRequest
 from pissa_serve.clients.schemas.base import Item, Page
 from pissa_serve.clients.schemas.checkpoints import CheckpointInfo, Format
 from pissa_serve.clients.schemas.jobs import MAX_PAGE
+from pissa_serve.clients.schemas.lora import left_out_notice
 from pissa_serve.clients.schemas.pools import PoolInfo, PoolList, PoolRequest
 from pissa_serve.clients.schemas.problems import validated
 from pissa_serve.clients.sdk.adapter import Adapter, Stored, origin_fields
@@ -39,7 +41,10 @@ class TrainingCalls(Connected[Transport]):
         """Make an adapter in the model's pool and wait for it. `settings` are the other fields of AdapterRequest."""
         request = validated(AdapterRequest, given(model=model, **settings) | origin_fields(job, checkpoint, peft))
         future = yield from submit(self._transport, "POST", "/v1/adapters", request, AdapterInfo)
-        return self.adapter((yield from future.outcome()).id)
+        made = yield from future.outcome()
+        if made.left_out and request.rank and request.targets is None:
+            logging.getLogger("pissa_serve").warning(left_out_notice(made.left_out, request.rank))
+        return self.adapter(made.id)
 
     def adapter(self, adapter_id: str) -> Adapter[Transport]:
         """A handle on an adapter made earlier. It sends nothing."""

@@ -13,6 +13,7 @@ from pissa_serve.actors.pissa.claim import STALE_SECONDS, check_unclaimed
 from pissa_serve.actors.pissa.plan import InitPlan
 from pissa_serve.clients.errors import ConflictError, PissaError
 from pissa_serve.clients.schemas.init import Progress
+from pissa_serve.clients.schemas.lora import left_out_notice
 from pissa_serve.clients.schemas.problems import Problem
 from pissa_serve.service.base.redaction import redact
 from pissa_serve.service.hosting.embedded_ray import embedded_ray
@@ -54,6 +55,8 @@ def produce(mailbox: Mailbox, cancelled: Callable[[], bool]) -> Outcome:
         raise PissaError("The server left no request for this job.")
     plan = plan_on_cluster(request)
     log(f"{request.model} at rank {request.rank}, {plan.layout}")
+    if plan.left_out:
+        log(left_out_notice(plan.left_out, request.rank))
     outwait_claim(plan, cancelled)
     manifest = run_job(plan, on_progress=Reporter(mailbox), cancelled=cancelled)
     log(f"{len(manifest.matrices)} matrices are published at {request.output}")

@@ -9,6 +9,7 @@ from pissa_serve.actors.launch.fork_server import INIT_MODULES, MEGATRON_INIT_MO
 from pissa_serve.actors.launch.machine import check_local_fit, local_ranks
 from pissa_serve.actors.pissa.destination import existing_artifact
 from pissa_serve.actors.pissa.plan import InitPlan, plan_job
+from pissa_serve.clients.cli.display import show_left_out
 from pissa_serve.clients.schemas.init import InitEstimate, InitRequest, Progress
 from pissa_serve.clients.schemas.manifest import Manifest
 from pissa_serve.service.hosting.embedded_ray import embedded_ray, external_address, prepared_ray
@@ -33,6 +34,7 @@ def produce(request: InitRequest, on_progress: Callable[[Progress], None]) -> tu
         )
         on_progress(Progress(stage="planning"))
         plan = _plan(request, stack)
+        show_left_out(plan.left_out, request.rank)
         if manifest := existing_artifact(plan):
             return manifest, False
         if not external_address():

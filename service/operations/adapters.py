@@ -1,12 +1,14 @@
 """What a principal can do with adapters, other than train them."""
 
 from collections.abc import Callable
+from typing import Any
 
 from sqlalchemy import select, update
 from sqlalchemy.orm import Session
 
 from pissa_serve.actors.formats.projection import HEAD
-from pissa_serve.clients.errors import ConflictError, NotFoundError
+from pissa_serve.actors.formats.targets import explicit_targets
+from pissa_serve.clients.errors import ConflictError, InvalidRequestError, NotFoundError
 from pissa_serve.clients.schemas.adapters import AdapterInfo, AdapterRequest, History, LoadRequest
 from pissa_serve.clients.schemas.base import Page, Schema
 from pissa_serve.clients.schemas.checkpoints import SaveRequest
@@ -24,6 +26,7 @@ from pissa_serve.service.records.database import Database, find, newest_first
 from pissa_serve.service.records.intake import Entry, Identity, Submission
 from pissa_serve.service.records.payloads import Nothing, pack_payload
 from pissa_serve.service.records.pools import PoolRecords, serving
+from pissa_serve.service.records.projections import pool_projections
 from pissa_serve.service.records.requests import FutureState
 from pissa_serve.service.records.tables import AdapterRow, PoolRow, new_id, visible
 from pissa_serve.service.records.views import adapter_info
@@ -39,6 +42,7 @@ class Adapters:
     def create(self, principal: Principal, request: AdapterRequest, identity: Identity) -> FutureState:
         tenant = principal.tenant
         located = looked_up(lambda: locate(self._settings, self._database, principal, request))
+        shape = looked_up(lambda: None if request.sources else _shape(request, self._pools.serving(request.model)))
 
         def check(session: Session) -> Entry:
             pool, source = serving(session, request.model), located()
@@ -53,7 +57,7 @@ class Adapters:
                 id=new_id("adapter"),
                 tenant=tenant,
                 pool=pool.id,
-                settings=None if source.location else _shape(request, pool).model_dump(mode="json"),
+                settings=shape(),
                 init=None if source.location else request.init or "lora",
                 seed=request.seed or 0,
                 labels=request.metadata,
@@ -121,10 +125,10 @@ class Adapters:
         return Page(items=self._infos(list(rows)), next=following)
 
     def _infos(self, rows: list[AdapterRow]) -> tuple[AdapterInfo, ...]:
-        models, tiers = {pool.id: pool.name for pool in self._pools.all()}, {}
+        pools, tiers = {pool.id: pool for pool in self._pools.all()}, {}
         for pool in {row.pool for row in rows}:
             tiers.update(self._coordinators.tiers(pool, [row.id for row in rows]))
-        return tuple(adapter_info(row, models[row.pool], tiers.get(row.id)) for row in rows)
+        return tuple(adapter_info(row, pools[row.pool], tiers.get(row.id)) for row in rows)
 
     def _submit(
         self,
@@ -140,8 +144,14 @@ class Adapters:
         return self._intake.accept_alone(submission)
 
 
-def _shape(request: AdapterRequest, pool: PoolRow) -> LoraSettings:
+def _shape(request: AdapterRequest, pool: PoolRow) -> dict[str, Any]:
+    """A fresh adapter's settings as they are stored: with its exclusions and the head worked into the targets."""
     fields = request.model_dump(include=set(LoraSettings.model_fields))
+    if request.exclude_targets or (request.train_head and request.targets is None):
+        settings, excluded = validated(LoraSettings, fields), request.exclude_targets or ()
+        fields["targets"] = explicit_targets(pool_projections(pool), settings, excluded)
     if request.train_head:
-        fields["targets"] = tuple(dict.fromkeys((*(request.targets or pool.facts["targets"]), HEAD)))
-    return validated(LoraSettings, fields)
+        if HEAD in (request.exclude_targets or ()):
+            raise InvalidRequestError(f"train_head contradicts the exclusion of {HEAD}.")
+        fields["targets"] = tuple(dict.fromkeys((*fields["targets"], HEAD)))
+    return validated(LoraSettings, fields).model_dump(mode="json")

@@ -60,10 +60,10 @@ def finish_deletions(database: Database) -> None:
     ahead = RequestRow.adapter == AdapterRow.id, RequestRow.status == "queued", RequestRow.kind != "delete"
     doomed = AdapterRow.status == "deleting", PoolRow.id == AdapterRow.pool, ~PoolRow.wanted, ~exists().where(*ahead)
     with database.transaction() as session:
-        found = session.execute(select(AdapterRow.id, AdapterRow.tenant, PoolRow.name).where(*doomed)).all()
-    for adapter_id, tenant, model in found:
+        found = session.execute(select(AdapterRow.id, AdapterRow.tenant, PoolRow).where(*doomed)).all()
+    for adapter_id, tenant, pool in found:
         with database.locked(tenant) as session:
-            end_adapter(session, adapter_id, model)
+            end_adapter(session, adapter_id, pool)
 
 
 def _unheld(settings: Settings, database: Database, expired: Sequence[CheckpointRow]) -> list[CheckpointRow]:

@@ -101,7 +101,7 @@ class Journal:
             _change_adapter(session, request.adapter, values | {"snapshot_seq": request.seq})
             row = _adapter(session, request.adapter)
             row.status = "ready" if row.status == "creating" else row.status
-            info = adapter_info(row, self._pool.name, "device")
+            info = adapter_info(row, self._pool, "device")
             return Ending(request, info, gradient=gradient, point={"step": row.step})
 
         self._finish_with(request, write)
@@ -123,7 +123,7 @@ class Journal:
         self._finish_with(request, write)
 
     def end_adapter(self, adapter_id: str, tenant: str, error: PissaError | None) -> None:
-        ids = self._retried(lambda session: end_adapter(session, adapter_id, self._pool.name, error), lock=tenant)
+        ids = self._retried(lambda session: end_adapter(session, adapter_id, self._pool, error), lock=tenant)
         self._publish([Ended(each) for each in ids])
 
     def record_snapshot(self, adapter_id: str, tenant: str, values: dict[str, Any]) -> None:
@@ -194,14 +194,14 @@ class Journal:
                 time.sleep(1)
 
 
-def end_adapter(session: Session, adapter_id: str, model: str, error: PissaError | None = None) -> Collection[str]:
+def end_adapter(session: Session, adapter_id: str, pool: PoolRow, error: PissaError | None = None) -> Collection[str]:
     """Mark it deleted, answer all that it has queued and give their ids. `error` is why it could not be created."""
     own = RequestRow.adapter == adapter_id
     ids = session.scalars(select(RequestRow.id).where(own, _OPEN).with_for_update()).all()
     row = _adapter(session, adapter_id)
     row.status, row.name = "deleted", None
     queued = update(RequestRow).where(own, RequestRow.status == "queued")
-    deleted, gone = adapter_info(row, model), error or NotFoundError(f"The adapter {adapter_id} was deleted.")
+    deleted, gone = adapter_info(row, pool), error or NotFoundError(f"The adapter {adapter_id} was deleted.")
     session.execute(queued.where(RequestRow.kind == "delete").values(answer_values(deleted, False, now())))
     session.execute(queued.values(answer_values(gone, False, now())))
     session.execute(update(RequestRow).where(own, RequestRow.status == "cancelled").values(status="failed"))

@@ -10,6 +10,7 @@ from pissa_serve.service.base.places import within
 from pissa_serve.service.base.pool_plan import PoolPlan
 from pissa_serve.service.base.principal import ADMIN, Principal
 from pissa_serve.service.records.database import Database, find
+from pissa_serve.service.records.projections import pack_projections
 from pissa_serve.service.records.tables import PoolRow, new_id, now
 
 _ALL = select(PoolRow).order_by(PoolRow.number)
@@ -92,6 +93,7 @@ def _named(session: Session, plan: PoolPlan) -> PoolRow:
 def _want(session: Session, row: PoolRow, plan: PoolPlan, configured: bool) -> None:
     settings = plan.settings.model_dump(mode="json")
     row.generation += not row.wanted or row.settings != settings
-    row.alias, row.settings, row.facts = plan.alias, settings, plan.facts.model_dump(mode="json")
+    row.alias, row.settings = plan.alias, settings
+    row.facts = plan.facts.model_dump(mode="json") | {"projections": pack_projections(plan.architecture.projections)}
     row.wanted, row.configured, row.started = True, configured, now()
     session.add(row)

@@ -128,7 +128,7 @@ class PoolRow(Owned):
     settings: Mapped[dict[str, Any]]
     """A PoolRequest with nothing left open."""
     facts: Mapped[dict[str, Any]]
-    """A BaseFacts."""
+    """A BaseFacts, and the model's `projections`."""
     configured: Mapped[bool]
     """Whether the server's settings started it, rather than the route."""
     wanted: Mapped[bool]

@@ -7,17 +7,19 @@ from pissa_serve.clients.schemas.adapters import AdapterInfo
 from pissa_serve.clients.schemas.base import Answer
 from pissa_serve.clients.schemas.checkpoints import CheckpointInfo
 from pissa_serve.clients.schemas.futures import Receipt
+from pissa_serve.clients.schemas.lora import LoraSettings
 from pissa_serve.clients.schemas.pools import Budgets, Pause, PoolInfo, PoolState, Tier
 from pissa_serve.service.base.places import located
 from pissa_serve.service.base.settings import Settings
+from pissa_serve.service.records.projections import left_out_under
 from pissa_serve.service.records.requests import FutureState
 from pissa_serve.service.records.tables import AdapterRow, CheckpointRow, Owned, PoolRow
 
 
-def adapter_info(row: AdapterRow, model: str, tier: Tier | None = None) -> AdapterInfo:
-    return AdapterInfo(
-        **_columns(row, AdapterInfo), model=model, metadata=row.labels, next_seq=row.last_seq + 1, tier=tier
-    )
+def adapter_info(row: AdapterRow, pool: PoolRow, tier: Tier | None = None) -> AdapterInfo:
+    left_out = left_out_under(pool, LoraSettings.model_validate(row.settings)) if row.settings else ()
+    columns = _columns(row, AdapterInfo) | {"metadata": row.labels, "next_seq": row.last_seq + 1}
+    return AdapterInfo(**columns, model=pool.name, tier=tier, left_out=left_out)
 
 
 def checkpoint_info(settings: Settings, row: CheckpointRow, model: str) -> CheckpointInfo:

@@ -65,8 +65,9 @@ def test_every_field_has_a_flag(parsed):
         "ranks": 6,
     }
     flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in fields.items())
-    request = parsed(f"m {flags} --rslora --no-verify --targets a --layers 1")
-    assert request == InitRequest(model="m", rslora=True, verify=False, targets=("a",), layers=(1,), **fields)
+    request = parsed(f"m {flags} --rslora --no-verify --targets a --exclude-targets b c.*.d --layers 1")
+    lists = {"targets": ("a",), "exclude_targets": ("b", "c.*.d"), "layers": (1,)}
+    assert request == InitRequest(model="m", rslora=True, verify=False, **lists, **fields)
     assert request.model_fields_set == set(InitRequest.model_fields)
 
 

@@ -38,6 +38,9 @@ def train(
     alpha: Annotated[float | None, _adapter("Default: the rank.")] = None,
     rslora: Annotated[bool, _adapter("Scale by alpha/√rank.", "--rslora")] = False,
     targets: Annotated[list[str] | None, _adapter("Projections, such as q_proj,v_proj. Default: all.")] = None,
+    exclude_targets: Annotated[
+        list[str] | None, _adapter("Projections or modules to leave out, such as k_proj or experts.")
+    ] = None,
     layers: Annotated[list[str] | None, _adapter("Layers from 0, such as 0-3,7. Default: all.")] = None,
     expert_rank: Annotated[int | None, _adapter("The rank for routed experts. Default: the rank.")] = None,
     epochs: Annotated[int | None, _steps("Default: 1.")] = None,

@@ -33,7 +33,7 @@ def open_adapter(client: Client, model: str, recipe: Recipe, folder: RunFolder) 
             f"The run in {folder.path} trained {folder.record.adapter}, which this server does not have for this key. "
             "Continue where the run began, or choose another --output."
         )
-    shape = recipe.model_dump(include={*LoraSettings.model_fields, "init", "seed"})
+    shape = recipe.model_dump(include={*LoraSettings.model_fields, "exclude_targets", "init", "seed"})
     return _caught_up(client.create_adapter(model, name=folder.adapter_name, **shape), folder)
 
 

@@ -49,11 +49,13 @@ class RunFolder:
         """Take these as the run's settings, unless it has begun with others."""
         if self.record.adapter is None:
             self.update(settings=settings)
-        elif changed := [name for name, value in settings.items() if self.record.settings.get(name) != value]:
+            return
+        before = self.record.settings
+        if changed := [name for name in settings | before if before.get(name) != settings.get(name)]:
             differences = "; ".join(
                 f"the {name} has other tokens"
                 if name in DIGESTS
-                else f"{name} was {json.dumps(self.record.settings.get(name))}, not {json.dumps(settings[name])}"
+                else f"{name} was {json.dumps(before.get(name))}, not {json.dumps(settings.get(name))}"
                 for name in changed
             )
             raise ConflictError(

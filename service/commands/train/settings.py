@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from pissa_serve.clients.schemas.adapters import Init
 from pissa_serve.clients.schemas.base import Name, Schema, Seed
-from pissa_serve.clients.schemas.lora import LoraRank, LoraSettings
+from pissa_serve.clients.schemas.lora import Exclusions, LoraRank, LoraSettings
 from pissa_serve.clients.schemas.training import MAX_SEQUENCE_TOKENS
 
 
@@ -44,7 +44,7 @@ class DataSettings(TextColumns):
         return self
 
 
-class Recipe(LoraSettings):
+class Recipe(Exclusions, LoraSettings):
     """All that decides the weights, given the model and the tokens."""
 
     rank: LoraRank = 16

@@ -1,22 +1,29 @@
 """Translates `create_model` and `load_weights` into a request for an adapter."""
 
 import hashlib
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Mapping
 from typing import Any
 
-from pissa_serve.actors.formats.projection import HEAD
+from pissa_serve.actors.formats.projection import ANY_NUMBER, HEAD, Projection, wide_enough
+from pissa_serve.actors.formats.targets import names_of
 from pissa_serve.clients.errors import InvalidRequestError
 from pissa_serve.clients.schemas.adapters import Init
 from pissa_serve.clients.schemas.lora import LoraSettings
+from pissa_serve.clients.schemas.problems import validated
 from pissa_serve.service.base.principal import Principal
 from pissa_serve.service.http.context import Services
 from pissa_serve.service.http.tinker.bodies import CreateModel, LoadWeights
 from pissa_serve.service.http.tinker.names import PISSA_SUFFIX, find_checkpoint, run_name, split_model
 from pissa_serve.service.operations.checkpoints import kept_checkpoint
 from pissa_serve.service.records.jobs import find_job, job_request
+from pissa_serve.service.records.projections import pool_projections
+from pissa_serve.service.records.tables import PoolRow
 
 LORA_ALPHA = 32
-_ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
+_FLAGS = ("train_attn", "train_mlp", "train_unembed")
+_MIXER = re.compile(r"attn|attention|mixer|mamba|conv|temporal|lstm_layer", re.IGNORECASE)
+_FEED_FORWARD = re.compile(r"mlp|ffn|feed_?forward|expert", re.IGNORECASE)
 _INITS: dict[str, Init] = {"lora": "lora", "pissa": "pissa"}
 
 
@@ -24,9 +31,14 @@ def fresh_adapter(server: Services, body: CreateModel, session_labels: Mapping[s
     """The session's metadata gives the default for its models."""
     config, pool = body.lora_config, server.pools.records.serving(split_model(body.base_model)[0])
     init = _asked(body) or _init_in(session_labels) or "lora"
-    targets = [target for target in (*pool.facts["targets"], HEAD) if getattr(config, _flag(target))]
-    if not targets:
+    if not any(getattr(config, flag) for flag in _FLAGS):
         raise InvalidRequestError("One of train_attn, train_mlp and train_unembed must be true.")
+    every, settings = pool_projections(pool), validated(LoraSettings, {"rank": config.rank})
+    wanted = [p for p in every if getattr(config, _flag(p))]
+    if not wanted:
+        raise InvalidRequestError(f"{pool.name} has no projection of the kinds that are to be trained.")
+    # The head is large, and would outweigh the layers where a rank is too large for most of them.
+    chosen = wide_enough([p for p in wanted if p.name != HEAD], settings) + [p for p in wanted if p.name == HEAD]
     # Without a seed each run gets its own, which a repeat of the request must get again.
     drawn = int.from_bytes(hashlib.sha256(run_name(body.session_id, body.model_seq_id).encode()).digest()[:7])
     return {
@@ -34,7 +46,7 @@ def fresh_adapter(server: Services, body: CreateModel, session_labels: Mapping[s
         "init": init,
         "rank": config.rank,
         "alpha": config.rank if init == "pissa" else LORA_ALPHA,
-        "targets": targets,
+        "targets": names_of(chosen, every, settings),
         "seed": drawn if config.seed is None else config.seed,
     }
 
@@ -55,13 +67,20 @@ def stored_adapter(server: Services, principal: Principal, body: LoadWeights) ->
     return origin | {"model": split_model(body.base_model or model)[0], "optimizer": body.optimizer}
 
 
-def trained_parts(settings: LoraSettings, default_targets: Collection[str]) -> dict[str, bool]:
-    flags = {_flag(target.rpartition(".")[2]) for target in settings.targets or default_targets}
-    return {flag: flag in flags for flag in ("train_attn", "train_mlp", "train_unembed")}
+def trained_parts(settings: LoraSettings, pool: PoolRow) -> dict[str, bool]:
+    every = pool_projections(pool, one_expert=True)
+    # Any expert that a target names is represented by the first.
+    targets = [re.sub(r"(?<=experts\.)\d+", ANY_NUMBER, target) for target in settings.targets or ()]
+    flags = {_flag(p) for p in every if (any(map(p.matches, targets)) if targets else p.name != HEAD)}
+    return {flag: flag in flags for flag in _FLAGS}
 
 
-def _flag(target: str) -> str:
-    return "train_unembed" if target == HEAD else "train_attn" if target in _ATTENTION else "train_mlp"
+def _flag(projection: Projection) -> str:
+    """By the modules that it lies in, since its own name, such as c_proj, may occur in both."""
+    if projection.name == HEAD:
+        return "train_unembed"
+    mixes_tokens = _MIXER.search(projection.name) and not _FEED_FORWARD.search(projection.name)
+    return "train_attn" if mixes_tokens and projection.expert is None else "train_mlp"
 
 
 def _asked(body: CreateModel | LoadWeights) -> Init | None:

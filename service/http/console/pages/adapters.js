@@ -36,11 +36,15 @@ export function adapterPage(id) {
     const details = Object.entries(DETAILS).map(([name, read]) => [name, read(adapter)]);
     return [
       row(h("h1", {}, adapter.name ?? id), badge(adapter.status)),
-      card(null, facts({ Adapter: id, ...Object.fromEntries(details) }), labels(adapter.metadata)),
+      card(null, facts({ Adapter: id, ...Object.fromEntries(details), ...leftOut(adapter) }), labels(adapter.metadata)),
       columns(curve("Loss per token", history.steps, "loss"), curve("Gradient norm", history.steps, "grad_norm")),
     ];
   };
   return stack(live(load, draw), checkpoints(id));
+}
+
+function leftOut({ left_out }) {
+  return left_out.length > 0 && { "Narrower than the rank": left_out.join(", ") };
 }
 
 function labels(metadata) {

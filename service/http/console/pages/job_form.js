@@ -6,9 +6,10 @@ import { bytes, count, layout } from "../format.js";
 import { attempt, card, facts, row, stack } from "../parts.js";
 
 const DTYPES = ["float32", "bfloat16", "float16"];
+const LISTS = ["targets", "exclude_targets"];
 
 function field(name, title, attributes) {
-  const wide = ["model", "output", "targets"].includes(name);
+  const wide = ["model", "output", ...LISTS].includes(name);
   return h("label", { class: wide && "wide" }, title, h("input", { name, ...attributes }));
 }
 
@@ -23,7 +24,7 @@ function request(form) {
   const read = (input) => {
     if (input.type === "checkbox") return input.checked;
     if (input.type === "number") return input.valueAsNumber;
-    return input.name === "targets" ? input.value.split(/[\s,]+/).filter(Boolean) : input.value.trim();
+    return LISTS.includes(input.name) ? input.value.split(/[\s,]+/).filter(Boolean) : input.value.trim();
   };
   const given = [...form.elements].filter((input) => input.name && input.value.trim());
   return Object.fromEntries(given.map((input) => [input.name, read(input)]));
@@ -32,6 +33,7 @@ function request(form) {
 function estimate(plan) {
   return facts({
     Matrices: count(plan.matrices.reduce((sum, group) => sum + group.count, 0)),
+    ...(plan.left_out.length > 0 && { "Left out, being narrower than the rank": plan.left_out.join(", ") }),
     Layout: layout(plan.layout),
     "Memory per rank": bytes(Math.max(plan.solve_bytes_per_rank, plan.verify_bytes_per_rank)),
     "To write": bytes(plan.bytes_to_write),
@@ -54,6 +56,7 @@ export function jobForm() {
   ];
   const more = [
     field("targets", "Targets", { placeholder: "All projections" }),
+    field("exclude_targets", "Excluded", { placeholder: "Projections or modules, such as experts" }),
     field("alpha", "Alpha", { type: "number", step: "any", placeholder: "The rank" }),
     whole("expert_rank", "Expert rank", "The rank"),
     choice("dtype", "Residual dtype", "The checkpoint's", DTYPES),

@@ -49,7 +49,7 @@ def weights_info(body: WeightsInfo, caller: Caller, server: Server) -> dict[str,
     with server.database.transaction() as session:
         row = names.find_checkpoint(session, caller, body.tinker_path)
     pool = server.pools.records.get(row.pool)
-    return shape_view(row, pool.name) | trained_parts(LoraSettings.model_validate(row.settings), pool.facts["targets"])
+    return shape_view(row, pool.name) | trained_parts(LoraSettings.model_validate(row.settings), pool)
 
 
 @router.delete(ONE, status_code=204)
