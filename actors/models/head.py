@@ -7,13 +7,9 @@ from torch import Tensor
 
 from pissa_serve.actors.kernels.row_groups import RowGroups
 from pissa_serve.actors.models.batch import Adapt
+from pissa_serve.actors.models.chunks import GPU_CHUNK_LOGITS, chunk_rows
 from pissa_serve.actors.models.logprobs import logit_gradient_, softmax_and_logprobs_
 from pissa_serve.actors.models.stage import Stage
-
-CHUNK_LOGITS = 2**23
-GPU_CHUNK_LOGITS = 2**27
-MIN_CHUNK_ROWS = 256
-"""With fewer, the time goes to reading the head's weight."""
 
 Slopes = Callable[[slice, Tensor], Tensor]
 """Given some rows and their log-probabilities, the loss's derivative by each."""
@@ -42,11 +38,9 @@ def score_rows(
 
 def row_chunks(stage: Stage, count: int, choosing: bool = False) -> Iterator[slice]:
     """Choosing tokens needs each row's whole vocabulary, and may sort it in fp64, so on a GPU it takes fewer rows."""
-    # From the whole vocabulary's size: the ranks' shares can differ, and their chunks must not.
     vocab_size, on_gpu = stage.architecture.vocab_size, stage.groups.device.type == "cuda"
     if on_gpu and choosing:
         size = max(1, GPU_CHUNK_LOGITS // 4 // vocab_size)
     else:
-        logits = GPU_CHUNK_LOGITS if on_gpu else CHUNK_LOGITS
-        size = max(MIN_CHUNK_ROWS, logits * stage.groups.tp.size() // vocab_size)
+        size = chunk_rows(vocab_size, stage.groups.tp.size(), on_gpu)
     return (slice(start, min(start + size, count)) for start in range(0, count, size))

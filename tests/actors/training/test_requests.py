@@ -39,7 +39,7 @@ def every_loss_in_one_pass(pool):
     for index in range(len(LOSSES)):
         pool.create(str(index), spec("pissa"))
     # Several chunks of logits, whose edges fall inside sequences.
-    with mock.patch("pissa_serve.actors.models.head.CHUNK_LOGITS", 1):
+    with mock.patch("pissa_serve.actors.models.chunks.CHUNK_LOGITS", 1):
         results = pool.run([work(str(index), rollouts(), loss) for index, loss in enumerate(LOSSES)], True)
     return results, [pool.state(str(index)) for index in range(len(LOSSES))]
 
