@@ -5,15 +5,13 @@ from collections.abc import Collection, Mapping, Sequence
 
 from pissa_serve.actors.adapters.state import AdapterState
 from pissa_serve.actors.adapters.store import AdapterStore
-from pissa_serve.actors.kernels.pages import blocks_for
 from pissa_serve.actors.models.adapting import adapt_with
-from pissa_serve.actors.models.megatron.stage import Stage
 from pissa_serve.actors.models.packing import fill
-from pissa_serve.actors.sampling.arena import Arena
-from pissa_serve.actors.sampling.batches import Batches, Fill, fill_tokens
+from pissa_serve.actors.models.stage import Stage
+from pissa_serve.actors.sampling.batches import Fill, fill_tokens
+from pissa_serve.actors.sampling.cache import Owners, SampleCache, Scheduler
 from pissa_serve.actors.sampling.generation import Generation
 from pissa_serve.actors.sampling.orders import SamplerSettings, SampleWork, sample_length
-from pissa_serve.actors.sampling.schedule import Blocks, Schedule
 from pissa_serve.actors.sampling.steps import Stepper
 from pissa_serve.actors.sampling.stopping import StopRules
 from pissa_serve.clients.errors import JobCancelledError, PissaError
@@ -26,13 +24,13 @@ MIN_ROWS = 1024
 class SamplingEngine:
     """Each data-parallel replica has a cache of its own, and a request runs on one of them."""
 
-    def __init__(self, stage: Stage, store: AdapterStore, stops: StopRules, settings: SamplerSettings) -> None:
-        self._stage, self._store, self._stops, self._settings = stage, store, stops, settings
-        # A prompt and a sample each end in a block that is partly empty.
-        self._capacity = blocks_for(settings.cache_tokens) + 1
-        self._arena = Arena(stage, self._capacity + 1)
+    def __init__(
+        self, stage: Stage, cache: SampleCache, store: AdapterStore, stops: StopRules, settings: SamplerSettings
+    ) -> None:
+        self._stage, self._cache, self._store, self._stops, self._settings = stage, cache, store, stops, settings
+        self._capacity = cache.capacity
         self._generations: list[Generation] = []
-        self._schedule_of: dict[Generation, Schedule] = {}
+        self._schedule_of: dict[Generation, Scheduler] = {}
         self._reset()
 
     def cancel(self, ids: Collection[str]) -> None:
@@ -64,12 +62,11 @@ class SamplingEngine:
         return ended
 
     def _reset(self) -> None:
-        self._blocks = [Blocks() for _ in range(self._stage.groups.dp.size())]
-        self._shared = [self._new_schedule(replica, self._capacity) for replica in range(len(self._blocks))]
-        self._arena.idle()
+        self._cache.reset()
+        self._shared = [self._new_schedule(replica, self._capacity) for replica in range(self._stage.groups.dp.size())]
 
-    def _new_schedule(self, replica: int, capacity: int) -> Schedule:
-        return Schedule(self._blocks[replica], capacity, max(MIN_ROWS, self._settings.micro_batch_tokens))
+    def _new_schedule(self, replica: int, capacity: int) -> Scheduler:
+        return self._cache.new_schedule(replica, capacity, max(MIN_ROWS, self._settings.micro_batch_tokens))
 
     def _accept(self, work: SampleWork) -> None:
         settings, vocab_size = self._settings, self._stage.architecture.vocab_size
@@ -78,7 +75,7 @@ class SamplingEngine:
         loads: Counter[int] = Counter()
         for generation in self._generations if settings.mixing else ():
             loads[generation.replica] += len(generation.unfinished)
-        replica = min(range(len(self._blocks)), key=loads.__getitem__)
+        replica = min(range(len(self._shared)), key=loads.__getitem__)
         self._generations.append(Generation(work, length, replica, self._stops.ends))
 
     def _admit(self) -> None:
@@ -86,7 +83,8 @@ class SamplingEngine:
         for generation in (each for each in self._generations if each not in self._schedule_of):
             schedule = self._shared[generation.replica]
             if not self._settings.mixing:
-                schedule = self._new_schedule(generation.replica, min(generation.most_blocks, self._capacity))
+                blocks = min(self._cache.most_blocks(generation), self._capacity)
+                schedule = self._new_schedule(generation.replica, blocks)
                 if schedule.capacity + sum(each.capacity for each in self._schedule_of.values()) > self._capacity:
                     return
             schedule.generations.append(generation)
@@ -109,7 +107,7 @@ class SamplingEngine:
         owners = {adapter: number for number, adapter in enumerate(dict.fromkeys(adapters.values()))}
         adapt = adapt_with([adapter.operands() if adapter else () for adapter in owners], reused=True)
         owner_of = {generation: owners[adapter] for generation, adapter in adapters.items()}
-        stepper = Stepper(self._stage, Batches(self._stage.groups, self._arena, owner_of, len(owners), adapt))
+        stepper = Stepper(self._stage, self._cache, Owners(owner_of, len(owners), adapt))
         generations = list(adapters)
         for _ in range(steps):
             for schedule in dict.fromkeys(self._schedule_of[generation] for generation in generations):
@@ -120,7 +118,6 @@ class SamplingEngine:
                 self._schedule_of[generation].grow(generation)
             if not (rows := [(generation, sample) for generation in generations for sample in generation.running]):
                 return
-            self._hold_blocks()
             stepper.decode(rows)
             generations = [generation for generation in generations if self._release(generation)]
 
@@ -132,11 +129,7 @@ class SamplingEngine:
             fills += [(generation, sample) for sample in running if sample.held.cached < len(sample.tokens) - 1]
         sizes = [len(fill_tokens(each)) for each in fills]
         for indices in fill(range(len(fills)), sizes, self._settings.micro_batch_tokens):
-            self._hold_blocks()
             stepper.prefill([fills[index] for index in indices])
-
-    def _hold_blocks(self) -> None:
-        self._arena.hold(self._blocks[self._stage.groups.place.dp].ever_used)
 
     def _release(self, generation: Generation) -> bool:
         """Free what it no longer needs. Whether it goes on."""

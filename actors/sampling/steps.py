@@ -1,7 +1,7 @@
 """The sampler's two passes: filling the cache, and giving each running sample a token."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,9 +11,9 @@ from torch import Tensor
 from pissa_serve.actors.distributed.shares import join_shares
 from pissa_serve.actors.kernels.row_groups import RowGroups
 from pissa_serve.actors.models.head import row_chunks, score_rows
-from pissa_serve.actors.models.pipeline import run_forward
 from pissa_serve.actors.models.stage import Stage
-from pissa_serve.actors.sampling.batches import Batches, Fill, Row, fill_tokens
+from pissa_serve.actors.sampling.batches import Fill, Row, fill_tokens
+from pissa_serve.actors.sampling.cache import Owners, SampleCache
 from pissa_serve.actors.sampling.choosing import Choices, draw
 from pissa_serve.actors.sampling.generation import Generation
 
@@ -23,33 +23,23 @@ class Stepper:
     """Every rank is given all replicas' work. It computes its own replica's, and learns everyone's tokens."""
 
     stage: Stage
-    batches: Batches
+    cache: SampleCache
+    owners: Owners
 
+    @torch.no_grad()
     def prefill(self, fills: Sequence[Fill]) -> None:
         """Cache these tokens, and give fresh generations their first."""
-        batches = self.batches
         mine = [fill for fill in fills if fill[0].replica == self.stage.groups.place.dp]
         fresh = [generation for generation, _ in fills if generation.fresh]
-        prompts, start, outputs = {}, 0, []
+        prompts, start = {}, 0
         for fill in mine:
             stop = start + len(fill_tokens(fill))
             if fill[0].fresh:
                 prompts[fill[0]] = range(start, stop)
             start = stop
 
-        def finish(_index: int, hidden: Tensor) -> None:
-            if rows := [(generation, sample) for generation in prompts for sample in generation.samples]:
-                last = hidden[batches.put([prompts[generation][-1] for generation, _ in rows])]
-                owners = batches.owners_of({generation: len(generation.samples) for generation in prompts})
-                outputs.append(self._choose(last, owners, self._choices(rows)).flatten())
-            if scored := {g: span[:-1] for g, span in prompts.items() if g.request.prompt_logprobs}:
-                earlier = hidden[batches.put([row for span in scored.values() for row in span])]
-                targets = batches.put([token for generation in scored for token in generation.request.prompt[1:]])
-                owners = batches.owners_of({generation: len(span) for generation, span in scored.items()})
-                outputs.append(score_rows(self.stage, owners, batches.adapt, earlier, targets)[0].double())
-
-        batch = batches.prefill(mine)
-        run_forward(self.stage, [batch], finish)
+        hidden = self.cache.prefill(mine, self.owners).run()
+        outputs = [] if hidden is None else self._read_prompts(hidden, prompts)
         for generation, sample in fills:
             generation.prompt.cached = len(generation.request.prompt)
             if sample:
@@ -57,23 +47,38 @@ class Stepper:
         if fresh:
             self._take_first_tokens(fresh, outputs)
 
+    @torch.no_grad()
     def decode(self, rows: Sequence[Row]) -> None:
         """The host does not wait for the device between the inputs' copy and the tokens' read."""
         groups = self.stage.groups
         mine = [row for row in rows if row[0].replica == groups.place.dp]
-        batch, outputs = self.batches.decode(mine), []
-        choices = self._choices(mine + mine[-1:] * (len(batch.tokens) - len(mine))) if mine else None
-
-        def finish(_index: int, hidden: Tensor) -> None:
-            if choices:
-                outputs.append(self._choose(hidden, batch.owners, choices).flatten())
-
-        run_forward(self.stage, [batch], finish)
+        ready = self.cache.decode(mine, self.owners)
+        choices = self._choices(mine + mine[-1:] * (ready.owners.rows - len(mine))) if mine else None
+        hidden = ready.run()
+        outputs = [self._choose(hidden, ready.owners, choices).flatten()] if choices and hidden is not None else []
         by_replica = [[row for row in rows if row[0].replica == replica] for replica in range(groups.dp.size())]
         values = iter(self._share(outputs, [2 * len(each) for each in by_replica]))
         for generation, sample in itertools.chain(*by_replica):
             sample.held.cached += 1
             generation.take(sample, int(next(values)), next(values))
+
+    def _read_prompts(self, hidden: Tensor, prompts: Mapping[Generation, range]) -> list[Tensor]:
+        """Each sample's first token, and the prompts' log-probabilities where they are wanted, given their rows."""
+        device, outputs = self.stage.groups.device, []
+
+        def put(values: Sequence[int]) -> Tensor:
+            return torch.tensor(values, dtype=torch.long).to(device)
+
+        if rows := [(generation, sample) for generation in prompts for sample in generation.samples]:
+            last = hidden[put([prompts[generation][-1] for generation, _ in rows])]
+            owners = self.owners.of_rows({generation: len(generation.samples) for generation in prompts}, device)
+            outputs.append(self._choose(last, owners, self._choices(rows)).flatten())
+        if scored := {g: span[:-1] for g, span in prompts.items() if g.request.prompt_logprobs}:
+            earlier = hidden[put([row for span in scored.values() for row in span])]
+            targets = put([token for generation in scored for token in generation.request.prompt[1:]])
+            owners = self.owners.of_rows({generation: len(span) for generation, span in scored.items()}, device)
+            outputs.append(score_rows(self.stage, owners, self.owners.adapt, earlier, targets)[0].double())
+        return outputs
 
     def _take_first_tokens(self, fresh: Sequence[Generation], outputs: list[Tensor]) -> None:
         by_replica = [[g for g in fresh if g.replica == replica] for replica in range(self.stage.groups.dp.size())]
@@ -98,7 +103,7 @@ class Stepper:
         """fp64 [rows, 2]: each row's token and its log-probability."""
         stage, chosen = self.stage, []
         for rows in row_chunks(stage, len(hidden), choosing=True):
-            logits = stage.logits(hidden[rows], owners.within(rows), self.batches.adapt)
+            logits = stage.logits(hidden[rows], owners.within(rows), self.owners.adapt)
             logits = join_shares(logits, stage.architecture.vocab_size, stage.groups.tp, 1)
             tokens = choices.choose(logits, rows)
             logprobs = logits.gather(1, tokens[:, None])[:, 0] - logits.logsumexp(1)

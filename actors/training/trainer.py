@@ -23,6 +23,7 @@ from pissa_serve.actors.models.architecture import Architecture
 from pissa_serve.actors.models.megatron.process_groups import join
 from pissa_serve.actors.models.megatron.stage import Stage
 from pissa_serve.actors.pissa.cache import PissaCache
+from pissa_serve.actors.sampling.paged import PagedCache
 from pissa_serve.actors.sampling.sampler import SamplingEngine
 from pissa_serve.actors.sampling.stopping import StopRules
 from pissa_serve.actors.storage.store import open_store
@@ -57,7 +58,8 @@ class Trainer:
         self.pissa = PissaCache(self.stage, source, weights, self.base.fingerprint)
         self._creator = Creator(self.stage, self.base, self.store, self.pissa, transfers)
         self._saver = Saver(groups, self.base, transfers)
-        self._sampler = SamplingEngine(self.stage, self.store, StopRules(source), settings.for_sampler(budgets))
+        cache = PagedCache(self.stage, budgets.cache_tokens)
+        self._sampler = SamplingEngine(self.stage, cache, self.store, StopRules(source), settings.for_sampler(budgets))
         if groups.device.type == "cpu":
             keep_freed_memory()
 
