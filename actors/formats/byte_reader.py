@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 
+from pissa_serve.actors.formats.quantized_entries import stored_tensors
 from pissa_serve.actors.formats.tensor_files import TensorEntry
 from pissa_serve.actors.storage.hub import HubRepository
 from pissa_serve.actors.storage.store import CHUNK_BYTES, ObjectStore
@@ -17,16 +18,18 @@ class ByteReader:
 
     def __init__(self, store: ObjectStore | HubRepository, entries: Mapping[str, TensorEntry]) -> None:
         self.entries = entries
+        self.stored = stored_tensors(entries)
+        """What has bytes: the same, but with codes and scales in place of each quantized tensor."""
         self.files_read: set[str] = set()
         self._store = store
         self._blocks: OrderedDict[tuple[str, int], bytes] = OrderedDict()
         self._ends: dict[str, int] = {}
-        for entry in entries.values():
+        for entry in self.stored.values():
             self._ends[entry.file] = max(self._ends.get(entry.file, 0), entry.offset + entry.nbytes)
 
     def read_into(self, name: str, start: int, buffer: memoryview) -> None:
         """Fill the buffer with the tensor's bytes from `start` on."""
-        entry = self.entries[name]
+        entry = self.stored[name]
         offset = entry.offset + start
         self.files_read.add(entry.file)
         if not self._store.remote or len(buffer) > BLOCK_BYTES // 2:
@@ -40,7 +43,7 @@ class ByteReader:
 
     def chunks(self, name: str) -> Iterator[bytearray]:
         """All of a tensor's bytes, in pieces that hold whole elements."""
-        size = self.entries[name].nbytes
+        size = self.stored[name].nbytes
         for start in range(0, size, CHUNK_BYTES):
             chunk = bytearray(min(CHUNK_BYTES, size - start))
             self.read_into(name, start, memoryview(chunk))

@@ -1,4 +1,4 @@
-"""What identifies a model's weights, however they are split into files."""
+"""What identifies a model's weights, however they are split into files. Quantized ones count as they are stored."""
 
 import hashlib
 import json
@@ -6,18 +6,20 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence, Set
 
 from pissa_serve.actors.formats.byte_reader import ByteReader
-from pissa_serve.actors.formats.tensor_files import TensorEntry, TensorSpec
+from pissa_serve.actors.formats.quantized_entries import stored_tensors
+from pissa_serve.actors.formats.tensor_files import TensorEntry
 from pissa_serve.actors.storage.store import record_of
 from pissa_serve.clients.errors import ModelError
 
 
 def tensor_digests(reader: ByteReader, names: Iterable[str] | None = None) -> dict[str, str]:
-    """The SHA-256 of each of these tensors, or of all."""
-    return {name: record_of(reader.chunks(name)).sha256 for name in (reader.entries if names is None else names)}
+    """The SHA-256 of each of these stored tensors, or of all."""
+    return {name: record_of(reader.chunks(name)).sha256 for name in (reader.stored if names is None else names)}
 
 
 def hashing_shares(tensors: Mapping[str, TensorEntry], files_read: Sequence[Set[str]]) -> list[list[str]]:
     """Each rank's tensors. The ranks that have read a file share it out, so that no node downloads one to hash it."""
+    tensors = stored_tensors(tensors)
     by_file: dict[str, list[str]] = defaultdict(list)
     for name in sorted(tensors, key=lambda name: (tensors[name].file, tensors[name].offset)):
         by_file[tensors[name].file].append(name)
@@ -39,10 +41,10 @@ def check_same_weights(model: str, found: str, expected: str) -> None:
         )
 
 
-def fingerprint(tensors: Mapping[str, TensorSpec], digests: Mapping[str, str]) -> str:
-    """SHA-256 over one JSON line `[name,dtype,shape,sha256]` per tensor, in order of name."""
+def fingerprint(tensors: Mapping[str, TensorEntry], digests: Mapping[str, str]) -> str:
+    """SHA-256 over one JSON line `[name,dtype,shape,sha256]` per stored tensor, in order of name."""
     whole = hashlib.sha256()
-    for name in sorted(tensors):
-        line = json.dumps([name, tensors[name].dtype, tensors[name].shape, digests[name]], separators=(",", ":"))
+    for name, entry in sorted(stored_tensors(tensors).items()):
+        line = json.dumps([name, entry.dtype, entry.shape, digests[name]], separators=(",", ":"))
         whole.update(f"{line}\n".encode())
     return whole.hexdigest()

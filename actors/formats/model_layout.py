@@ -8,8 +8,10 @@ from typing import Any
 
 from pissa_serve.actors.formats.documents import encode_object
 from pissa_serve.actors.formats.projection import HEAD, Projection
-from pissa_serve.actors.formats.source import CONFIG, WEIGHTS, WEIGHTS_INDEX, ModelSource
+from pissa_serve.actors.formats.quantized_entries import QuantizedEntry
+from pissa_serve.actors.formats.source import CONFIG, ModelSource
 from pissa_serve.actors.formats.tensor_files import FLOAT_CODES, ITEM_BYTES, TensorSpec
+from pissa_serve.actors.formats.weight_files import NAMED_WEIGHTS, WEIGHTS, WEIGHTS_INDEX
 from pissa_serve.clients.errors import ModelError
 from pissa_serve.clients.schemas.base import DType
 
@@ -40,22 +42,25 @@ class ModelLayout:
 def model_layout(source: ModelSource, updated: Sequence[Projection], dtype: DType | None = None) -> ModelLayout:
     """Exactly the source's tensors, except that an updated head is untied from the embedding.
 
-    Tensors keep their own dtypes unless `dtype` differs from the source's.
+    Tensors keep their own dtypes unless `dtype` differs from the source's. Quantized ones are written in `dtype`.
     """
     updates = defaultdict(list)
     for projection in updated:
         if (code := source.tensors[projection.stored.tensor].dtype) not in FLOAT_CODES.values():
             raise ModelError(
-                f"{projection.stored.tensor} is stored as {code}. Only unquantized float32, bfloat16 and float16 "
-                "weights can be adapted."
+                f"{projection.stored.tensor} is stored as {code}, and config.json names no quantization. Only "
+                "float32, bfloat16 and float16 weights can be adapted."
             )
         updates[_HEAD_WEIGHT if projection.name == HEAD else projection.stored.tensor].append(projection)
     dtype = dtype or source.dtype
     casts = {} if dtype == source.dtype else dict.fromkeys(FLOAT_CODES.values(), FLOAT_CODES[dtype])
     origins = source.tensors | {name: source.tensors[group[0].stored.tensor] for name, group in updates.items()}
-    specs = {name: TensorSpec(casts.get(e.dtype, e.dtype), e.shape) for name, e in sorted(origins.items())}
+    specs = {}
+    for name, entry in sorted(origins.items()):
+        code = FLOAT_CODES[dtype] if isinstance(entry, QuantizedEntry) else casts.get(entry.dtype, entry.dtype)
+        specs[name] = TensorSpec(code, entry.shape)
     config = _with_dtype(copy.deepcopy(source.config), dtype)
-    config.pop("transformers_weights", None)  # it would point at a file of the source
+    config.pop(NAMED_WEIGHTS, None)  # it would point at a file of the source
     if _HEAD_WEIGHT in updates:
         config["tie_word_embeddings"] = False
     return ModelLayout(_split_into_files(specs), dict(updates), config)

@@ -1,15 +1,18 @@
 """Stream `source + scale·B·A` into a model's files, a few rows at a time. A negative scale gives a residual."""
 
 import hashlib
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
+from pissa_serve.actors.formats.fingerprint import tensor_digests
 from pissa_serve.actors.formats.model_layout import ModelLayout
 from pissa_serve.actors.formats.peft_format import FactorSource
 from pissa_serve.actors.formats.projection import Projection, Stored
+from pissa_serve.actors.formats.quantized_entries import QuantizedEntry
 from pissa_serve.actors.formats.tensor_files import encode_file
 from pissa_serve.actors.formats.tensor_reader import (
     TORCH_DTYPES,
@@ -35,16 +38,18 @@ def write_model_file(
     scale: float,
     on_bytes: Callable[[int], None] = lambda _: None,
 ) -> tuple[FileRecord, dict[str, str]]:
-    """Write one of `layout.files`. Also gives the SHA-256 of each source tensor read, for the fingerprint."""
-    digests = {}
+    """Write one of `layout.files`. Also gives the SHA-256 of each stored tensor read, for the fingerprint."""
+    digests: dict[str, str] = {}
 
     def content(name: str) -> Iterator[Bytes]:
         projections = layout.updates.get(name, [])
         origin = projections[0].stored.tensor if projections else name
         spec, digest = layout.files[file][name], hashlib.sha256()
-        dtype = TORCH_DTYPES[spec.dtype]
+        dtype, entry = TORCH_DTYPES[spec.dtype], weights.entries[origin]
+        parts = entry.parts if isinstance(entry, QuantizedEntry) else None
         for chunk, first_row, updates in _chunks(weights, origin, projections, factors):
-            digest.update(tensor_bytes(chunk))
+            if not parts:
+                digest.update(tensor_bytes(chunk))
             if not spec.shape:  # masks and open bounds are kept as scalars, and may well be infinite
                 chunk = chunk.to(dtype)
             elif not is_finite(chunk):
@@ -52,7 +57,7 @@ def write_model_file(
             if updates or chunk.dtype != dtype:
                 chunk = cast_checked(_updated(chunk.float(), first_row, updates, scale), dtype, name)
             yield tensor_bytes(chunk)
-        digests[origin] = digest.hexdigest()
+        digests.update(tensor_digests(weights, parts) if parts else {origin: digest.hexdigest()})
         on_bytes(spec.nbytes)
 
     return store.write(file, encode_file(layout.files[file], content)), digests
@@ -63,7 +68,7 @@ def _chunks(
 ) -> Iterator[tuple[Tensor, int, list[Update]]]:
     """A tensor in storage order: each piece, its first row, and the updates to the matrix that it is part of."""
     entry = weights.entries[name]
-    if not projections:
+    if not projections and not isinstance(entry, QuantizedEntry):
         for piece in weights.chunks(name):
             yield torch.frombuffer(piece, dtype=TORCH_DTYPES[entry.dtype]), 0, []
         return
@@ -72,11 +77,11 @@ def _chunks(
         by_matrix[projection.stored.index].append(projection)
     *stack, rows, columns = entry.shape
     step = max(1, CHUNK_BYTES // (4 * columns))
-    for index in range(stack[0]) if stack else [None]:
-        updates = [(p.stored, a.cpu().float(), b.cpu().float()) for p in by_matrix[index] for a, b in [factors(p)]]
+    for index in itertools.product(*map(range, stack)):
+        within = by_matrix[index[0] if index else None]
+        updates = [(p.stored, a.cpu().float(), b.cpu().float()) for p in within for a, b in [factors(p)]]
         for start in range(0, rows, step):
-            span = slice(start, start + step)
-            yield weights.read(name, (span,) if index is None else (index, span)), start, updates
+            yield weights.read(name, (*index, slice(start, start + step))), start, updates
 
 
 def _updated(chunk: Tensor, first_row: int, updates: Sequence[Update], scale: float) -> Tensor:

@@ -7,13 +7,15 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from pissa_serve.actors.formats.documents import parse_object
-from pissa_serve.actors.formats.tensor_files import FLOAT_CODES, TensorEntry, parse_header
+from pissa_serve.actors.formats.quantization import Format, read_scheme, without_scheme
+from pissa_serve.actors.formats.quantized_entries import QuantizedEntry, float_tensors, stored_tensors
+from pissa_serve.actors.formats.tensor_files import FLOAT_CODES, TensorEntry
+from pissa_serve.actors.formats.weight_files import file_versions, find_weight_files, read_entries
 from pissa_serve.actors.storage.hub import HubRepository, cached_repository, open_repository
 from pissa_serve.actors.storage.store import ObjectStore, open_store
 from pissa_serve.clients.errors import InvalidRequestError, ModelError, StorageError
@@ -23,11 +25,10 @@ from pissa_serve.clients.schemas.manifest import SourceRecord
 logger = logging.getLogger(__name__)
 
 CONFIG = "config.json"
-WEIGHTS = "model.safetensors"
-WEIGHTS_INDEX = "model.safetensors.index.json"
 MAX_CONFIG_BYTES = 16 * 2**20
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_ADAPTER_CONFIG = "adapter_config.json"
 _CHAT_TEMPLATES = "additional_chat_templates"
 # A list of what is known to be data, so that code and pickles never travel, whatever they are called.
 _SIDE_FILE = re.compile(
@@ -42,7 +43,7 @@ _SIDE_FILE = re.compile(
 
 @dataclass(frozen=True)
 class ModelSource:
-    """Small enough to send to every rank."""
+    """Small enough to send to every rank. `config` and `tensors` show a quantized model as the same one in floats."""
 
     files: ObjectStore | HubRepository
     config: dict[str, Any]
@@ -70,11 +71,21 @@ class ModelSource:
         return {name: entry.shape for name, entry in self.tensors.items()}
 
     @property
+    def quantization(self) -> Format | None:
+        return next((entry.format for entry in self.tensors.values() if isinstance(entry, QuantizedEntry)), None)
+
+    @property
     def dtype(self) -> DType:
-        """The floating-point type that most of the weights have."""
+        """The floating-point type that most of the weights have. For a quantized model, config.json's comes first."""
+        if self.quantization:
+            parts = [part for part in (self.config, self.config.get("text_config")) if isinstance(part, dict)]
+            stated = [part.get(key) for part in parts for key in ("dtype", "torch_dtype")]
+            if known := [dtype for name in stated for dtype in FLOAT_CODES if dtype == name]:
+                return known[0]
         sizes: Counter[str] = Counter()
         for entry in self.tensors.values():
-            sizes[entry.dtype] += entry.nbytes
+            if not isinstance(entry, QuantizedEntry):
+                sizes[entry.dtype] += entry.nbytes
         return max(FLOAT_CODES, key=lambda dtype: sizes[FLOAT_CODES[dtype]])
 
     def record(self, fingerprint: str) -> SourceRecord:
@@ -87,7 +98,7 @@ class ModelSource:
 
         Ranks that pass their number as `first` start at different files, and so share a node's download.
         """
-        names = sorted({self.tensors[name].file for name in tensors})
+        names = _files_of({name: self.tensors[name] for name in tensors})
         if names and isinstance(self.files, HubRepository):
             first %= len(names)
             for name in names[first:] + names[:first]:
@@ -95,7 +106,8 @@ class ModelSource:
 
     def seems_unchanged(self) -> bool:
         """Whether its files still have the sizes and versions that they had when it was resolved."""
-        return _stamp(self.files, _listing(self.files), self.tensors, self.side_files) == self.stamp
+        listing = _listing(self.files, _files_of(self.tensors))
+        return _stamp(self.files, listing, self.tensors, self.side_files) == self.stamp
 
 
 def is_hub_id(model: str) -> bool:
@@ -128,7 +140,15 @@ def _from_hub(model: str, revision: str | None) -> ModelSource:
 def _describe(files: ObjectStore | HubRepository) -> ModelSource:
     listing = _listing(files)
     config = _read_config(files, listing)
-    tensors = _read_tensors(files, listing)
+    scheme = read_scheme(config, files.location)
+    weight_files = find_weight_files(files, listing, config)
+    if any("/" in key for key in weight_files):
+        listing = _listing(files, weight_files)
+    tensors = read_entries(files, listing, weight_files, fp8=scheme is not None and scheme.format == "FP8")
+    if scheme is not None:
+        config, tensors = without_scheme(config), float_tensors(tensors, scheme, files.location)
+    if not any(entry.dtype in FLOAT_CODES.values() for entry in tensors.values()):
+        raise ModelError(f"{files.location} has no float32, bfloat16 or float16 weights.")
     side_files = {key: files.size(key) for key in sorted(listing) if _SIDE_FILE.fullmatch(key)}
     return ModelSource(files, config, tensors, side_files, _stamp(files, listing, tensors, side_files))
 
@@ -139,65 +159,32 @@ def _stamp(
     tensors: Mapping[str, TensorEntry],
     side_files: Iterable[str],
 ) -> str:
-    used = sorted({CONFIG, *side_files, *(entry.file for entry in tensors.values())})
+    used = sorted({CONFIG, *side_files, *_files_of(tensors)})
     versions = [files.location, *((key, listing.get(key)) for key in used)]
     return hashlib.sha256(json.dumps(versions).encode()).hexdigest()
 
 
-def _listing(files: ObjectStore | HubRepository) -> dict[str, str]:
-    """The versions of the files at the top and of the extra chat templates, by path."""
-    if isinstance(files, HubRepository):
-        return dict.fromkeys(files.sizes, files.commit)
-    folders = {"": files, f"{_CHAT_TEMPLATES}/": files.at(_CHAT_TEMPLATES)}
-    return {
-        prefix + info.key: f"{info.size}-{info.version}"
-        for prefix, folder in folders.items()
-        for info in folder.list(recursive=False)
-    }
+def _files_of(tensors: Mapping[str, TensorEntry]) -> list[str]:
+    return sorted({entry.file for entry in stored_tensors(tensors).values()})
+
+
+def _listing(files: ObjectStore | HubRepository, weight_files: Iterable[str] = ()) -> dict[str, str]:
+    """The versions of the files at the top, of the extra chat templates and of the weights, by path."""
+    return file_versions(files, [f"{_CHAT_TEMPLATES}/*", *weight_files])
 
 
 def _read_config(files: ObjectStore | HubRepository, listing: Mapping[str, str]) -> dict[str, Any]:
     if not listing:
         raise ModelError(f"There is no model at {files.location}: it is not a folder with files in it.")
     if CONFIG not in listing:
-        hint = " It holds an adapter: name its base model instead." if "adapter_config.json" in listing else ""
+        hint = " It holds an adapter: name its base model instead." if _ADAPTER_CONFIG in listing else ""
         raise ModelError(f"{files.location} has no {CONFIG}, so it is not a Hugging Face model.{hint}")
+    if _ADAPTER_CONFIG in listing:
+        raise ModelError(
+            f"{files.location} holds an adapter ({_ADAPTER_CONFIG}), which transformers would apply on loading the "
+            "model. Merge it into the weights, or move it to a folder of its own and name the model without it."
+        )
     config = parse_object(files.read(CONFIG, MAX_CONFIG_BYTES), files.url(CONFIG), ModelError)
     if not isinstance(config.get("model_type"), str):
         raise ModelError(f"{files.url(CONFIG)} does not name a model_type.")
-    for part in (config, config.get("text_config")):
-        if isinstance(part, dict) and (scheme := part.get("quantization_config") or part.get("quantization")):
-            method = f" ({scheme['quant_method']})" if isinstance(scheme, dict) and "quant_method" in scheme else ""
-            raise ModelError(f"{files.location} is quantized{method}. Use the unquantized model.")
     return config
-
-
-def _read_tensors(files: ObjectStore | HubRepository, listing: Mapping[str, str]) -> dict[str, TensorEntry]:
-    def header(key: str) -> dict[str, TensorEntry]:
-        if key not in listing:
-            raise ModelError(f"{files.location} is incomplete: its index names {key[:200]!r}, which is missing.")
-        return parse_header(lambda n: files.read_range(key, 0, n), key, files.size(key), files.url(key), ModelError)
-
-    weight_map = {} if WEIGHTS in listing else _read_index(files, listing)
-    tensors: dict[str, TensorEntry] = {}
-    with ThreadPoolExecutor(8) as pool:
-        for entries in pool.map(header, sorted(set(weight_map.values())) or [WEIGHTS]):
-            if twice := entries.keys() & tensors.keys():
-                raise ModelError(f"{files.location} is damaged: {min(twice)} is in two of its files.")
-            tensors |= entries
-    if missing := weight_map.keys() - tensors.keys():
-        raise ModelError(f"{files.location} is incomplete: {min(missing)} is in its index but not in its files.")
-    if not any(entry.dtype in FLOAT_CODES.values() for entry in tensors.values()):
-        raise ModelError(f"{files.location} has no float32, bfloat16 or float16 weights.")
-    return tensors
-
-
-def _read_index(files: ObjectStore | HubRepository, listing: Mapping[str, str]) -> dict[str, str]:
-    if WEIGHTS_INDEX not in listing:
-        pickled = any(key.endswith((".bin", ".pt", ".pth", ".ckpt")) for key in listing)
-        hint = " Pickled weights can run code and are never loaded: convert them to safetensors." if pickled else ""
-        raise ModelError(f"{files.location} has neither {WEIGHTS} nor {WEIGHTS_INDEX}.{hint}")
-    weight_map = parse_object(files.read(WEIGHTS_INDEX), files.url(WEIGHTS_INDEX), ModelError).get("weight_map")
-    if not (isinstance(weight_map, dict) and weight_map and all(isinstance(key, str) for key in weight_map.values())):
-        raise ModelError(f"{files.url(WEIGHTS_INDEX)} has no valid weight_map.")
-    return weight_map

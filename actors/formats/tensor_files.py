@@ -19,8 +19,9 @@ MAX_HEADER_BYTES = 100_000_000
 """The safetensors library's own limit."""
 MAX_DIMENSIONS = 32
 FLOAT_CODES: dict[DType, str] = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
+FP8_CODES = ("F8_E4M3", "F8_E8M0")
 ITEM_BYTES = {
-    **dict.fromkeys(("BOOL", "U8", "I8"), 1),
+    **dict.fromkeys(("BOOL", "U8", "I8", *FP8_CODES), 1),
     **dict.fromkeys(("F16", "BF16", "U16", "I16"), 2),
     **dict.fromkeys(("F32", "U32", "I32"), 4),
     **dict.fromkeys(("F64", "U64", "I64", "C64"), 8),
@@ -46,9 +47,12 @@ class TensorEntry(TensorSpec):
 
 
 def parse_header(
-    read_start: Callable[[int], bytes], file: str, size: int, url: str, error: type[PissaError]
+    read_start: Callable[[int], bytes], file: str, size: int, url: str, error: type[PissaError], *, fp8: bool = False
 ) -> dict[str, TensorEntry]:
-    """The tensors of a file of `size` bytes, which they must fill exactly. `read_start(n)` gives its first n bytes."""
+    """The tensors of a file of `size` bytes, which they must fill exactly. `read_start(n)` gives its first n bytes.
+
+    Floats of fewer than 16 bits are refused, but for `FP8_CODES` where `fp8` says that they have scales.
+    """
     start = read_start(min(size, 2**16))
     if start.startswith(b"version https://git-lfs"):
         raise error(f"{url} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
@@ -62,8 +66,9 @@ def parse_header(
     header.pop("__metadata__", None)
     entries = {}
     for name, fields in header.items():
-        if isinstance(fields, dict) and str(fields.get("dtype")).startswith(("F4", "F6_", "F8_")):
-            raise error(f"{name} in {url} is quantized ({fields['dtype']}). Use the unquantized model.")
+        dtype = str(fields.get("dtype")) if isinstance(fields, dict) else ""
+        if dtype.startswith(("F4", "F6_", "F8_")) and not (fp8 and dtype in FP8_CODES):
+            raise error(f"{name} in {url} is quantized ({dtype}). Use the unquantized model.")
         if (entry := _entry(fields, file, data_start)) is None:
             raise error(f"{url} is damaged: its header's entry for {name[:200]} is not valid.")
         entries[name] = entry

@@ -25,9 +25,10 @@ FIRST_SHARD = "model-00001-of-*"
 
 
 def fingerprint_of(source, shares=1):
-    reader, files = ByteReader(source.files, source.tensors), {entry.file for entry in source.tensors.values()}
+    reader = ByteReader(source.files, source.tensors)
+    files = {entry.file for entry in reader.stored.values()}
     parts = [tensor_digests(reader, share) for share in hashing_shares(source.tensors, [files] * shares)]
-    assert sum(map(len, parts)) == len(source.tensors)
+    assert sum(map(len, parts)) == len(reader.stored)
     return fingerprint(source.tensors, {name: digest for part in parts for name, digest in part.items()})
 
 
@@ -72,7 +73,6 @@ DAMAGE = {
     "which is missing": edit_shard(lambda path: path.unlink()),
     "names '../other'": edit_json(INDEX, lambda index: index["weight_map"].update(w="../other")),
     "no valid weight_map": edit_json(INDEX, lambda index: index.update(weight_map=[])),
-    "model.norm.weight is in two": add_tensor("model.norm.weight", torch.ones(64)),
 }
 
 
