@@ -2,6 +2,7 @@
 
 import re
 
+from pissa_serve.actors.formats.residuals import ORIGINAL_LABEL, RESIDUAL_TITLE
 from pissa_serve.actors.pissa.plan import InitPlan
 
 
@@ -10,7 +11,7 @@ def residual_readme(plan: InitPlan, fingerprint: str) -> bytes:
         "**This is not a usable model by itself.** The largest singular components of its projections were moved into "
         "the adapter in `../adapter`. With that adapter, or one trained from it, it is complete again."
     )
-    return _readme("PiSSA residual", lead, plan, fingerprint)
+    return _readme(RESIDUAL_TITLE, lead, plan, fingerprint)
 
 
 def adapter_readme(plan: InitPlan, fingerprint: str) -> bytes:
@@ -23,6 +24,10 @@ def adapter_readme(plan: InitPlan, fingerprint: str) -> bytes:
 
 def _readme(title: str, lead: str, plan: InitPlan, fingerprint: str) -> bytes:
     revision = f" at commit {_literal(plan.source.revision)}" if plan.source.revision else ""
+    quantization = plan.source.quantization
+    dequantized = (
+        f"\n- Its {quantization} weights were dequantized. The residual is in {plan.dtype}." if quantization else ""
+    )
     return f"""\
 # {title}
 
@@ -36,7 +41,7 @@ residual = AutoModelForCausalLM.from_pretrained("residual")
 model = PeftModel.from_pretrained(residual, "adapter", is_trainable=True)
 ```
 
-- Original model: {_literal(plan.source.name)}{revision}. Its licence applies.
+- {ORIGINAL_LABEL}: {_literal(plan.source.name)}{revision}. Its licence applies.{dequantized}
 - Fingerprint of its weights: `{fingerprint}`
 - Rank {plan.settings.rank}, scale {plan.settings.scale:g}, {len(plan.projections):,} matrices.
 

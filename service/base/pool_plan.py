@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from pissa_serve.actors.formats.projection import HEAD
+from pissa_serve.actors.formats.residuals import refuse_residual
 from pissa_serve.actors.formats.source import ModelSource, resolve_source
 from pissa_serve.actors.models.architecture import Architecture
 from pissa_serve.actors.models.families import FAMILIES, read_architecture
@@ -28,6 +29,7 @@ class PoolPlan:
 def plan_pool(request: PoolRequest) -> PoolPlan:
     """Unless told otherwise a pool takes the fewest ranks that its layout allows, leaving the rest to init jobs."""
     source = resolve_source(request.model, request.revision)
+    refuse_residual(source)
     if (architecture := read_architecture(source.config, source.shapes)) is None:
         raise ModelError(
             f"{request.model} ({source.model_type}) can be initialized but not trained. "
