@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from pissa_serve.actors.models.architecture import EMBEDDING, Architecture, Shapes, locate_tensors
 from pissa_serve.actors.models.decoder_config import DecoderConfig
-from pissa_serve.actors.models.families.granite_moe import GraniteMoe
+from pissa_serve.actors.models.families.granite import GraniteMoe
 from pissa_serve.actors.models.families.llama import Llama
 from pissa_serve.actors.models.families.mistral import Mistral, Mixtral
 from pissa_serve.actors.models.families.qwen import Qwen2, Qwen3
