@@ -1,8 +1,9 @@
 """Causal attention over sequences laid end to end, and over a cache in blocks.
 
 Queries are [rows, heads, head size], and keys and values [rows, key-value heads, head size], already rotated. A
-`window` is how many positions a token sees, itself included. No product ever spans two sequences, so a NaN in one
-cannot reach another through a masked score.
+`window` is how many positions a token sees, itself included. `sinks` is an fp32 score for each head, which joins the
+softmax and has no value. No product ever spans two sequences, so a NaN in one cannot reach another through a masked
+score.
 """
 
 from torch import Tensor
@@ -14,20 +15,34 @@ from pissa_serve.actors.kernels.row_groups import RowGroups
 
 
 def attend_packed(
-    query: Tensor, key: Tensor, value: Tensor, sequences: RowGroups, window: int | None, scale: float
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sequences: RowGroups,
+    window: int | None,
+    scale: float,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Each group of rows is one sequence."""
     if not query.is_cuda:
-        return packed_on_cpu.attend(query, key, value, sequences, window, scale)
+        return packed_on_cpu.attend(query, key, value, sequences, window, scale, sinks)
     from pissa_serve.actors.kernels.gpu import packed_attention as packed_on_gpu
 
-    return packed_on_gpu.attend(query, key, value, sequences, window, scale)
+    return packed_on_gpu.attend(query, key, value, sequences, window, scale, sinks)
 
 
-def attend_paged(query: Tensor, keys: Tensor, values: Tensor, pages: Pages, window: int | None, scale: float) -> Tensor:
+def attend_paged(
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    pages: Pages,
+    window: int | None,
+    scale: float,
+    sinks: Tensor | None = None,
+) -> Tensor:
     """Each query is the newest token of a sample. `keys` and `values` have a row for each slot of the cache."""
     if not query.is_cuda:
-        return paged_on_cpu.attend(query, keys, values, pages, window, scale)
+        return paged_on_cpu.attend(query, keys, values, pages, window, scale, sinks)
     from pissa_serve.actors.kernels.gpu import paged_attention as paged_on_gpu
 
-    return paged_on_gpu.attend(query, keys, values, pages, window, scale)
+    return paged_on_gpu.attend(query, keys, values, pages, window, scale, sinks)

@@ -10,8 +10,8 @@ from torch import Tensor
 
 A, B = 0, 1
 """The two factors. Both are kept as [experts, rank, width], so B is transposed."""
-MAX_PARTS = 3
-"""The most projections that share one product: queries, keys and values."""
+MAX_PARTS = 4
+"""The most projections that share one product, as in a gated delta net."""
 
 
 class FactorTable:

@@ -45,8 +45,17 @@ class RowGroups:
     @functools.cached_property
     def row_owners(self) -> Tensor:
         """[rows]"""
+        return self._row_groups % self.owners
+
+    @functools.cached_property
+    def row_experts(self) -> Tensor:
+        """[rows]"""
+        return self._row_groups // self.owners
+
+    @functools.cached_property
+    def _row_groups(self) -> Tensor:
         rows = torch.arange(self.rows, dtype=torch.int32, device=self.ends.device)
-        return torch.searchsorted(self.ends, rows, right=True) % self.owners
+        return torch.searchsorted(self.ends, rows, right=True)
 
     @functools.cached_property
     def owners_with_rows(self) -> list[int]:

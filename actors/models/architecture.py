@@ -1,131 +1,138 @@
-"""Find every weight of a decoder in a checkpoint, and check its shape against the configuration."""
+"""Find every weight of a described decoder in a checkpoint, and check its shape."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 from pissa_serve.actors.formats.projection import HEAD, MIXTRAL_NAMES, Projection, Stored
-from pissa_serve.actors.models.decoder_config import DecoderConfig, Experts
+from pissa_serve.actors.models.description.decoder import Decoder
+from pissa_serve.actors.models.description.feed_forward import Experts
 from pissa_serve.clients.errors import ModelError
 
 Shapes = Mapping[str, tuple[int, ...]]
 
-EMBEDDING = "model.embed_tokens.weight"
-FINAL_NORM = "model.norm.weight"
+EMBEDDING = "embed_tokens.weight"
+FINAL_NORM = "norm.weight"
 
 # The spellings that checkpoints use, from the original releases to transformers 5.
+_DECODERS = ("model.", "model.language_model.", "language_model.model.", "")
+_HEADS = (f"{HEAD}.weight", f"language_model.{HEAD}.weight")
 _BLOCKS = ("mlp", "block_sparse_moe")
-_ROUTERS = ("gate.weight", "router.weight", "router.layer.weight")
-_SEPARATE_EXPERTS = (tuple(MIXTRAL_NAMES), tuple(MIXTRAL_NAMES.values()))
+_ROUTERS = ("gate", "router", "router.layer")
 _FUSED_EXPERTS = (("experts.gate_up_proj", "experts.down_proj"), ("input_linear.weight", "output_linear.weight"))
 
 
 @dataclass(frozen=True)
 class Architecture:
-    """A configuration together with the place of its tensors in one checkpoint."""
+    """A description together with the place of its tensors in one checkpoint."""
 
-    config: DecoderConfig
+    decoder: Decoder
     projections: tuple[Projection, ...]
     """In the model's order; the output head is last."""
-    routers: Mapping[int, str]
-    """The router's tensor in each layer that has experts."""
+    vectors: Mapping[str, str]
+    """The checkpoint's names of all other tensors, by their paths within the decoder."""
 
     @property
     def num_layers(self) -> int:
-        return self.config.num_hidden_layers
+        return len(self.decoder.layers)
 
     @property
     def num_experts(self) -> int:
-        return self.config.experts.count if self.config.experts else 0
+        return self.decoder.experts.count if self.decoder.experts else 0
 
     @property
     def vocab_size(self) -> int:
-        return self.config.vocab_size
+        return self.decoder.vocab_size
+
+    @property
+    def shares_embedding(self) -> bool:
+        """Whether the output head is the embedding's tensor."""
+        return self.projections[-1].stored.tensor == self.vectors[EMBEDDING]
 
 
-def locate_tensors(config: DecoderConfig, shapes: Shapes) -> Architecture:
-    hidden = config.hidden_size
-    _expect(shapes, EMBEDDING, config.vocab_size, hidden)
-    _expect(shapes, FINAL_NORM, hidden)
-    projections: list[Projection] = []
-    routers = {}
-    for layer in range(config.num_hidden_layers):
-        prefix = f"model.layers.{layer}"
-        for norm in ("input_layernorm", "post_attention_layernorm"):
-            _expect(shapes, f"{prefix}.{norm}.weight", hidden)
-        for norm in ("q_norm", "k_norm") if config.qk_norm else ():
-            _expect(shapes, f"{prefix}.self_attn.{norm}.weight", config.head_size)
-        projections += _dense(config, shapes, layer, f"{prefix}.self_attn", _attention_shapes(config))
-        if config.experts is None or not config.has_experts(layer):
-            projections += _dense(config, shapes, layer, f"{prefix}.mlp", _mlp_shapes(hidden, config.intermediate_size))
-            continue
-        block, routers[layer] = _find_router(shapes, prefix)
-        _expect(shapes, routers[layer], config.experts.count, hidden)
-        if width := config.experts.shared_width:
-            _expect(shapes, f"{prefix}.mlp.shared_expert_gate.weight", 1, hidden)
-            projections += _dense(config, shapes, layer, f"{prefix}.mlp.shared_expert", _mlp_shapes(hidden, width))
-        projections += _routed(config.experts, hidden, shapes, layer, block)
-    head = EMBEDDING if config.tie_word_embeddings and f"{HEAD}.weight" not in shapes else f"{HEAD}.weight"
-    _expect(shapes, head, config.vocab_size, hidden)
-    projections.append(Projection(HEAD, config.vocab_size, hidden, Stored(head), layer=None))
-    return Architecture(config, tuple(projections), routers)
+def locate_tensors(decoder: Decoder, shapes: Shapes | None) -> Architecture | None:
+    """None if the checkpoint has its decoder under an unknown name. Without `shapes`, the usual names are assumed."""
+    prefix = next((each for each in _DECODERS if shapes is None or each + FINAL_NORM in shapes), None)
+    return None if prefix is None else _Checkpoint(decoder, shapes, prefix).architecture()
 
 
-def _expect(shapes: Shapes, name: str, *shape: int) -> None:
-    if name not in shapes:
-        raise ModelError(f"The checkpoint lacks the tensor {name}.")
-    if tuple(shapes[name]) != shape:
-        raise ModelError(f"{name} has the shape {list(shapes[name])}, but config.json implies {list(shape)}.")
+class _Checkpoint:
+    def __init__(self, decoder: Decoder, shapes: Shapes | None, prefix: str) -> None:
+        self._decoder, self._shapes, self._prefix = decoder, shapes, prefix
+        self._vectors: dict[str, str] = {}
 
+    def architecture(self) -> Architecture:
+        decoder = self._decoder
+        embedding, head = self._prefix + EMBEDDING, next(filter(self._has, _HEADS), _HEADS[0])
+        if decoder.tied and (self._shapes is None or not self._has(head)):
+            head = embedding
+        elif decoder.tied and not self._has(embedding):
+            embedding = head
+        self._vector(EMBEDDING, (decoder.vocab_size, decoder.hidden_size), embedding)
+        self._vector(FINAL_NORM, (decoder.hidden_size,))
+        projections = [projection for number in range(len(decoder.layers)) for projection in self._layer(number)]
+        self._expect(head, decoder.vocab_size, decoder.hidden_size)
+        projections.append(Projection(HEAD, decoder.vocab_size, decoder.hidden_size, Stored(head), layer=None))
+        return Architecture(decoder, tuple(projections), self._vectors)
 
-def _attention_shapes(config: DecoderConfig) -> dict[str, tuple[int, int]]:
-    hidden = config.hidden_size
-    queries, keys = config.num_attention_heads * config.head_size, config.kv_heads * config.head_size
-    return {
-        "q_proj": (queries, hidden),
-        "k_proj": (keys, hidden),
-        "v_proj": (keys, hidden),
-        "o_proj": (hidden, queries),
-    }
+    def _layer(self, number: int) -> Iterator[Projection]:
+        layer, hidden = self._decoder.layers[number], self._decoder.hidden_size
+        for norm in filter(None, astuple(layer.norms)):
+            self._vector(f"layers.{number}.{norm}.weight", (hidden,))
+        for name, block in layer.dense_blocks():
+            path = f"layers.{number}.{name}"
+            for vector, shape in block.vectors(hidden).items():
+                self._vector(f"{path}.{vector}", shape)
+            for linear in block.linears(hidden):
+                for target, outputs in linear.outputs.items():
+                    self._expect(tensor := f"{self._prefix}{path}.{target}.weight", outputs, linear.inputs)
+                    if target in block.biased:
+                        self._vector(f"{path}.{target}.bias", (outputs,))
+                    module = f"{self._decoder.path}.{path}.{target}"
+                    yield Projection(module, outputs, linear.inputs, Stored(tensor), number)
+        if isinstance(layer.feed_forward, Experts):
+            yield from self._mixture(number, layer.feed_forward)
 
+    def _mixture(self, number: int, experts: Experts) -> Iterator[Projection]:
+        hidden, (block, router) = self._decoder.hidden_size, self._find_router(f"{self._prefix}layers.{number}")
+        for vector, shape in experts.vectors(hidden).items():
+            stored = router + vector.removeprefix("gate") if vector.startswith("gate.") else vector
+            self._vector(f"layers.{number}.{experts.name}.{vector}", shape, f"{block}.{stored}")
+        linears = experts.expert_linears(hidden)
+        fused = next((names for names in _FUSED_EXPERTS if self._has(f"{block}.{names[0]}")), None)
+        if experts.interleaved:
+            fused = _FUSED_EXPERTS[0]
+        for name, linear in zip(fused or (), linears, strict=False):
+            shape = sum(linear.outputs.values()), linear.inputs
+            self._expect(f"{block}.{name}", experts.count, *(shape[::-1] if experts.interleaved else shape))
+        spelling = MIXTRAL_NAMES if self._has(f"{block}.experts.0.w1.weight") else {}
+        path = f"{self._decoder.layer_path(number)}.{experts.name}.experts"
+        for expert in range(experts.count):
+            for index, linear in enumerate(linears):
+                for part, (target, outputs) in enumerate(linear.outputs.items()):
+                    if fused:
+                        place = Stored(f"{block}.{fused[index]}", expert, part * outputs, experts.interleaved)
+                    else:
+                        place = Stored(f"{block}.experts.{expert}.{spelling.get(target, target)}.weight")
+                        self._expect(place.tensor, outputs, linear.inputs)
+                    yield Projection(f"{path}.{expert}.{target}", outputs, linear.inputs, place, number, expert)
 
-def _mlp_shapes(hidden: int, width: int) -> dict[str, tuple[int, int]]:
-    return {"gate_proj": (width, hidden), "up_proj": (width, hidden), "down_proj": (hidden, width)}
+    def _find_router(self, layer: str) -> tuple[str, str]:
+        """The expert block's path in this checkpoint, and its router's name."""
+        for block in _BLOCKS:
+            for router in _ROUTERS:
+                if self._has(f"{layer}.{block}.{router}.weight"):
+                    return f"{layer}.{block}", router
+        raise ModelError(f"The checkpoint lacks the router of {layer}.")
 
+    def _vector(self, path: str, shape: tuple[int, ...], tensor: str | None = None) -> None:
+        self._vectors[path] = tensor or self._prefix + path
+        self._expect(self._vectors[path], *shape)
 
-def _dense(
-    config: DecoderConfig, shapes: Shapes, layer: int, module: str, expected: Mapping[str, tuple[int, int]]
-) -> Iterator[Projection]:
-    for target, shape in expected.items():
-        name = f"{module}.{target}"
-        _expect(shapes, f"{name}.weight", *shape)
-        if target in config.biased:
-            _expect(shapes, f"{name}.bias", shape[0])
-        yield Projection(name, *shape, Stored(f"{name}.weight"), layer)
+    def _has(self, name: str) -> bool:
+        return self._shapes is None or name in self._shapes
 
-
-def _find_router(shapes: Shapes, prefix: str) -> tuple[str, str]:
-    """The expert block's path in this checkpoint, and its router's tensor."""
-    for block in _BLOCKS:
-        for router in _ROUTERS:
-            if (name := f"{prefix}.{block}.{router}") in shapes:
-                return f"{prefix}.{block}", name
-    raise ModelError(f"The checkpoint lacks the router of {prefix}.")
-
-
-def _routed(experts: Experts, hidden: int, shapes: Shapes, layer: int, block: str) -> Iterator[Projection]:
-    expected = _mlp_shapes(hidden, experts.width)
-    fused = next((names for names in _FUSED_EXPERTS if f"{block}.{names[0]}" in shapes), None)
-    separate = next((n for n in _SEPARATE_EXPERTS if f"{block}.experts.0.{n[0]}.weight" in shapes), tuple(expected))
-    for expert in range(experts.count):
-        if fused:
-            gate_up, down = (f"{block}.{name}" for name in fused)
-            _expect(shapes, gate_up, experts.count, 2 * experts.width, hidden)
-            _expect(shapes, down, experts.count, hidden, experts.width)
-            places = [Stored(gate_up, expert), Stored(gate_up, expert, experts.width), Stored(down, expert)]
-        else:
-            places = [Stored(f"{block}.experts.{expert}.{name}.weight") for name in separate]
-        for (target, shape), stored in zip(expected.items(), places, strict=True):
-            if not fused:
-                _expect(shapes, stored.tensor, *shape)
-            name = f"model.layers.{layer}.{experts.block}.experts.{expert}.{target}"
-            yield Projection(name, *shape, stored, layer, expert)
+    def _expect(self, name: str, *shape: int) -> None:
+        if not self._has(name):
+            raise ModelError(f"The checkpoint lacks the tensor {name}.")
+        if self._shapes is not None and (found := tuple(self._shapes[name])) != shape:
+            raise ModelError(f"{name} has the shape {list(found)}, but config.json implies {list(shape)}.")

@@ -1,8 +1,9 @@
 """What one pass over the base is given: tokens end to end, how they attend, and whose adapter each row takes."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -10,6 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pissa_serve.actors.kernels.attention import attend_packed
+from pissa_serve.actors.kernels.convolution import convolve_packed
+from pissa_serve.actors.kernels.delta_rule import Chunks, DeltaTokens, delta_rule
 from pissa_serve.actors.kernels.row_groups import RowGroups
 from pissa_serve.actors.models.geometry import Site
 
@@ -17,11 +20,24 @@ Adapt = Callable[[Site, Tensor, Tensor, RowGroups], Tensor]
 """Takes a site's input [rows, in] and output [rows, out], and adds each row's adapter."""
 
 
-class Attention(Protocol):
-    def __call__(
-        self, query: Tensor, key: Tensor, value: Tensor, layer: int, window: int | None, scale: float
-    ) -> Tensor:
+class Scoring(NamedTuple):
+    """See `attend_packed`."""
+
+    window: int | None
+    scale: float
+    sinks: Tensor | None = None
+
+
+class Context(Protocol):
+    """How a pass's tokens see earlier ones, which may be in the same pass or in a cache."""
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: int, scoring: Scoring) -> Tensor:
         """All tensors are [tokens, heads, head size], already rotated."""
+
+    def convolve(self, rows: Tensor, taps: Tensor, layer: int) -> Tensor:
+        """See `convolve_packed`."""
+
+    def delta_rule(self, tokens: DeltaTokens, layer: int) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -29,7 +45,7 @@ class Batch:
     tokens: Tensor
     """[tokens], a multiple of the tensor-parallel size."""
     positions: Tensor
-    attention: Attention
+    attention: Context
     owners: RowGroups
     """Experts see other ranks' rows, so all ranks number the owners alike, also those without rows here."""
     adapt: Adapt | None
@@ -37,14 +53,23 @@ class Batch:
 
 @dataclass(frozen=True)
 class PackedAttention:
-    """Causal attention within each of several sequences laid end to end."""
+    """Several sequences laid end to end, each of which sees only itself."""
 
     sequences: RowGroups
+    positions: Tensor
 
-    def __call__(
-        self, query: Tensor, key: Tensor, value: Tensor, layer: int, window: int | None, scale: float
-    ) -> Tensor:
-        return attend_packed(query, key, value, self.sequences, window, scale)
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: int, scoring: Scoring) -> Tensor:
+        return attend_packed(query, key, value, self.sequences, *scoring)
+
+    def convolve(self, rows: Tensor, taps: Tensor, layer: int) -> Tensor:
+        return convolve_packed(rows, taps, self.positions)
+
+    def delta_rule(self, tokens: DeltaTokens, layer: int) -> Tensor:
+        return delta_rule(tokens, self.chunks)
+
+    @functools.cached_property
+    def chunks(self) -> Chunks:
+        return Chunks(self.sequences, self.positions)
 
 
 def pack(
@@ -82,7 +107,7 @@ def pack_column(
     columns[0, :total], columns[1] = tokens.numpy(), positions_in(np.array(lengths, np.int64))
     ids, positions = torch.from_numpy(columns).to(device)
     rows = rows_by_owner([owner for owner, _ in sizes], lengths, owners, device)
-    return Batch(ids, positions, PackedAttention(RowGroups.of_sizes(lengths, device)), rows, adapt)
+    return Batch(ids, positions, PackedAttention(RowGroups.of_sizes(lengths, device), positions), rows, adapt)
 
 
 def positions_in(lengths: NDArray[np.int64]) -> NDArray[np.int64]:

@@ -1,12 +1,18 @@
-"""The part of `config.json` that a Llama-like decoder needs, read without transformers.
+"""Turn a `config.json` into a description, without transformers.
 
-A family is a subclass that states its own defaults and whatever it does differently.
+This class describes a plain Llama-like model. A family is a subclass that states its own defaults, and overrides
+whatever it does differently.
 """
 
-from dataclasses import dataclass
+import functools
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from pissa_serve.actors.models.description.decoder import Decoder, Layer, Multipliers, Norm, NormNames
+from pissa_serve.actors.models.description.feed_forward import Experts, Mlp
+from pissa_serve.actors.models.description.mixers import Attention, Mixer, Rotary
 
 Size = Annotated[int, Field(ge=1, le=2**24)]
 Count = Annotated[int, Field(ge=1, le=4096)]
@@ -19,37 +25,13 @@ ROPE_TYPES = {
 """The rotary scalings that run on Megatron, with the settings that have no default."""
 
 
-@dataclass(frozen=True)
-class Experts:
-    """The mixture-of-experts block of a family."""
-
-    count: int
-    top_k: int
-    width: int
-    renormalize: bool = True
-    """Whether the chosen experts' probabilities are scaled to sum to one."""
-    shared_width: int = 0
-    """The width of a gated expert that every token visits; 0 without one."""
-    block: str = "mlp"
-    """The block's attribute name in transformers."""
-
-
-@dataclass(frozen=True)
-class Multipliers:
-    """Constant factors on the embedding, on each residual branch, on attention scores and on logits."""
-
-    attention: float
-    embedding: float = 1.0
-    residual: float = 1.0
-    logits: float = 1.0
-
-
 class DecoderConfig(BaseModel):
     model_config = ConfigDict(frozen=True, extra="ignore", allow_inf_nan=False)
 
-    qk_norm: ClassVar[bool] = False
+    norms: ClassVar[NormNames] = NormNames()
+    partial_rotary: ClassVar[bool] = False
+    """Whether the family obeys `partial_rotary_factor`."""
 
-    model_type: str
     vocab_size: Size
     hidden_size: Size
     intermediate_size: Size
@@ -59,6 +41,7 @@ class DecoderConfig(BaseModel):
     head_dim: Size | None = None
     hidden_act: str = "silu"
     max_position_embeddings: int = Field(32768, ge=1)
+    original_max_position_embeddings: Size | None = None
     rms_norm_eps: float = 1e-6
     tie_word_embeddings: bool = False
     rope_theta: float = 10000.0
@@ -67,18 +50,36 @@ class DecoderConfig(BaseModel):
     partial_rotary_factor: float | None = None
     layer_types: tuple[str, ...] | None = None
 
-    @model_validator(mode="after")
-    def _check_consistency(self) -> Self:
-        if self.num_attention_heads % self.kv_heads:
-            raise ValueError(f"{self.num_attention_heads} heads cannot share {self.kv_heads} key-value heads")
-        if self.layer_types and len(self.layer_types) != self.num_hidden_layers:
-            raise ValueError(f"{len(self.layer_types)} layer_types do not match {self.num_hidden_layers} layers")
-        if self.experts and self.experts.top_k > self.experts.count:
-            raise ValueError(f"a token cannot visit {self.experts.top_k} of {self.experts.count} experts")
-        for name in ("rope_theta", *ROPE_TYPES.get(str(self.rope["rope_type"]), ())):
-            if not (isinstance(value := self.rope.get(name), int | float) and value > 0):
-                raise ValueError(f"the rotary embedding needs a positive {name}")
-        return self
+    def describe(self) -> Decoder:
+        numbers = range(self.num_hidden_layers)
+        layers = tuple(Layer(self.mixer(layer), self.feed_forward(layer), self.norms) for layer in numbers)
+        return Decoder(self.vocab_size, self.hidden_size, layers, self.norm, self.multipliers, self.tie_word_embeddings)
+
+    def mixer(self, layer: int) -> Mixer:
+        return self.attention(layer)
+
+    def attention(self, layer: int) -> Attention:
+        return Attention(self.num_attention_heads, self.kv_heads, self.head_size, self.head_size**-0.5, self.rotary)
+
+    def feed_forward(self, layer: int) -> Mlp | Experts:
+        return self.experts or Mlp(self.intermediate_size)
+
+    @property
+    def experts(self) -> Experts | None:
+        return None
+
+    @property
+    def norm(self) -> Norm:
+        return Norm(self.rms_norm_eps)
+
+    @property
+    def multipliers(self) -> Multipliers:
+        return Multipliers()
+
+    @property
+    def runs_on_megatron(self) -> bool:
+        """Whether the description is exact. Otherwise transformers runs the model."""
+        return self.hidden_act == "silu" and self._can_run(self.rotary)
 
     @property
     def kv_heads(self) -> int:
@@ -88,47 +89,42 @@ class DecoderConfig(BaseModel):
     def head_size(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
-    @property
-    def rope(self) -> dict[str, Any]:
-        """The rotary settings in transformers 5's form, whichever form the file has."""
-        given = self.rope_scaling or self.rope_parameters or {}
+    @functools.cached_property
+    def rotary(self) -> Rotary:
+        return self._rotary_of(self.rope_scaling or self.rope_parameters or {}, self.rope_theta)
+
+    def _rotary_of(self, given: Mapping[str, Any], theta: float) -> Rotary:
+        """`given` may be in transformers 5's form, or an older `rope_scaling`."""
         defaults = {
             "rope_type": given.get("type", "default"),
-            "rope_theta": self.rope_theta,
+            "rope_theta": theta,
             "partial_rotary_factor": self.partial_rotary_factor or 1.0,
             "original_max_position_embeddings": self.max_position_embeddings,
         }
-        return defaults | {key: value for key, value in given.items() if value is not None}
+        settings = defaults | {key: value for key, value in given.items() if value is not None}
+        if self.original_max_position_embeddings:
+            settings["original_max_position_embeddings"] = self.original_max_position_embeddings
+        needed = "rope_theta", "partial_rotary_factor", "original_max_position_embeddings"
+        for name in (*needed, *ROPE_TYPES.get(str(settings["rope_type"]), ())):
+            if not (isinstance(value := settings.get(name), int | float) and value > 0):
+                raise ValueError(f"the rotary embedding needs a positive {name}")
+        settings.setdefault("factor", self.max_position_embeddings / settings["original_max_position_embeddings"])
+        return Rotary(settings, int(self.head_size * settings["partial_rotary_factor"]))
 
-    @property
-    def biased(self) -> frozenset[str]:
-        """The projections that have a bias."""
-        return frozenset()
+    def _can_run(self, rotary: Rotary) -> bool:
+        fits = rotary.features == self.head_size or (self.partial_rotary and 0 < rotary.features < self.head_size)
+        return str(rotary.settings["rope_type"]) in ROPE_TYPES and fits and rotary.features % 2 == 0
 
-    @property
-    def multipliers(self) -> Multipliers:
-        return Multipliers(attention=self.head_size**-0.5)
-
-    @property
-    def experts(self) -> Experts | None:
-        return None
-
-    def has_experts(self, layer: int) -> bool:
-        return self.experts is not None
-
-    def window(self, layer: int) -> int | None:
-        """How many positions a token sees in this layer, itself included. None: all before it."""
-        return None
-
-    @property
-    def runs_on_megatron(self) -> bool:
-        return (
-            self.hidden_act == "silu"
-            and str(self.rope["rope_type"]) in ROPE_TYPES
-            and self.rope["partial_rotary_factor"] == 1
-            # Megatron has one switch for the biases of the attention output and of the experts.
-            and not (self.experts and "o_proj" in self.biased)
-        )
+    @model_validator(mode="after")
+    def _check_consistency(self) -> Self:
+        if self.num_attention_heads % self.kv_heads:
+            raise ValueError(f"{self.num_attention_heads} heads cannot share {self.kv_heads} key-value heads")
+        if self.layer_types and len(self.layer_types) != self.num_hidden_layers:
+            raise ValueError(f"{len(self.layer_types)} layer_types do not match {self.num_hidden_layers} layers")
+        if self.experts and self.experts.top_k > self.experts.count:
+            raise ValueError(f"a token cannot visit {self.experts.top_k} of {self.experts.count} experts")
+        self.describe()  # whatever else a family objects to
+        return self
 
 
 def attention_biases(present: bool) -> frozenset[str]:

@@ -1,18 +1,16 @@
 """Which part of each projection a rank holds."""
 
-from collections import defaultdict
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from pissa_serve.actors.formats.projection import Projection
+from pissa_serve.actors.formats.projection import HEAD, Projection
 from pissa_serve.actors.models.architecture import Architecture
+from pissa_serve.actors.models.description.feed_forward import Experts
+from pissa_serve.actors.models.description.linear import Linear
 from pissa_serve.actors.models.layouts import Place, share
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-_FUSED_WITH = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}
-_SPLIT_BY_INPUTS = ("o_proj", "down_proj")
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -54,27 +52,33 @@ class Site:
 
 
 def local_sites(architecture: Architecture, place: Place) -> dict[str, Site]:
-    """This rank's sites, each under the name of its first projection, less any expert's number."""
-    layers, experts = place.layers(architecture.num_layers), place.experts(architecture.num_experts)
-    held: dict[str, dict[str, list[Projection]]] = defaultdict(lambda: defaultdict(list))
-    for p in architecture.projections:
-        in_stage = place.last_stage if p.layer is None else p.layer in layers
-        if in_stage and (p.expert is None or p.expert in experts):
-            held[_site_name(p)][p.target].append(p)
-    return {name: _site(number, list(parts.values()), place) for number, (name, parts) in enumerate(held.items())}
+    """This rank's sites, each under the path of its first projection within the decoder, less any expert's number."""
+    decoder, projections = architecture.decoder, {p.name: p for p in architecture.projections}
+    sites: dict[str, Site] = {}
+
+    def add(path: str, linear: Linear, modules: list[str]) -> None:
+        parts = [[projections[f"{decoder.path}.{module}.{target}"] for module in modules] for target in linear.outputs]
+        sites[f"{path}.{linear.name}"] = _site(len(sites), parts, linear.splits_inputs, place)
+
+    for number in place.layers(architecture.num_layers):
+        layer = decoder.layers[number]
+        for name, block in layer.dense_blocks():
+            path = f"layers.{number}.{name}"
+            for linear in block.linears(decoder.hidden_size):
+                add(path, linear, [path])
+        if isinstance(experts := layer.feed_forward, Experts):
+            path = f"layers.{number}.{experts.name}.experts"
+            for linear in experts.expert_linears(decoder.hidden_size):
+                add(path, linear, [f"{path}.{expert}" for expert in place.experts(experts.count)])
+    if place.last_stage:
+        sites[HEAD] = _site(len(sites), [[projections[HEAD]]], False, place)
+    return sites
 
 
-def _site_name(projection: Projection) -> str:
-    module = projection.name.removesuffix(projection.target)
-    if projection.expert is not None:
-        module = module.removesuffix(f"{projection.expert}.")
-    return module + _FUSED_WITH.get(projection.target, projection.target)
-
-
-def _site(number: int, parts: list[list[Projection]], place: Place) -> Site:
+def _site(number: int, parts: list[list[Projection]], splits_inputs: bool, place: Place) -> Site:
     first = parts[0][0]
     pieces, own = (place.layout.tp, place.tp) if first.expert is None else (place.layout.etp, place.etp)
-    if first.target in _SPLIT_BY_INPUTS:
+    if splits_inputs:
         outputs, inputs = range(first.out_features), share(first.in_features, pieces, own)
         return Site(number, (Shard(tuple(parts[0]), outputs, inputs, len(outputs)),), True)
     shards = []

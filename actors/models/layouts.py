@@ -15,6 +15,13 @@ def share(total: int, parts: int, index: int) -> range:
     return range(min(index * size, total), min((index + 1) * size, total))
 
 
+def stage_layers(num_layers: int, stages: int, stage: int) -> range:
+    """Where they do not divide, the first stages take one more, since the last also has the head."""
+    each, spare = divmod(num_layers, stages)
+    start = stage * each + min(stage, spare)
+    return range(start, start + each + (stage < spare))
+
+
 @dataclass(frozen=True)
 class Place:
     """A rank's coordinates, in Megatron's order: tensor varies fastest, then expert, data and pipeline."""
@@ -44,7 +51,7 @@ class Place:
         return self.pp == self.layout.pp - 1
 
     def layers(self, num_layers: int) -> range:
-        return share(num_layers, self.layout.pp, self.pp)
+        return stage_layers(num_layers, self.layout.pp, self.pp)
 
     def experts(self, num_experts: int) -> range:
         return share(num_experts, self.layout.ep, self.ep)
@@ -73,43 +80,44 @@ def resolve_layout(options: LayoutOptions, architecture: Architecture | None, av
 
 
 def _check_degrees(asked: dict[str, int], architecture: Architecture) -> None:
-    sizes = _divided_sizes(architecture)
+    axes = _axes(architecture)
     faults = [
-        f"{axis.upper()}={asked[axis]} does not divide the model's {size} {what}"
-        for axis, divided in sizes.items()
-        for what, size in divided.items()
-        if size % asked[axis]
+        f"{axis.upper()}={asked[axis]} {fault}" for axis in axes if (fault := _fault(axis, asked[axis], architecture))
     ]
     if not architecture.num_experts and (asked["ep"] > 1 or asked["etp"] != asked["tp"]):
         faults.append("the model has no experts for EP or ETP to split")
     if faults:
-        choices = [_nearest_divisors(math.gcd(*sizes[axis].values()), asked[axis]) for axis in sizes]
-        valid = [dict(zip(sizes, degrees, strict=True)) for degrees in itertools.product(*choices)]
+        choices = [_nearest_degrees(axis, asked[axis], architecture) for axis in axes]
+        valid = [dict(zip(axes, degrees, strict=True)) for degrees in itertools.product(*choices)]
         valid.sort(key=lambda layout: sum(abs(math.log(layout[axis] / asked[axis])) for axis in layout))
         nearest = "; ".join(_describe(layout, architecture) for layout in valid[:3])
         raise LayoutError(f"Impossible layout: {faults[0]}. The nearest valid layouts: {nearest}.")
 
 
-def _divided_sizes(architecture: Architecture) -> dict[str, dict[str, int]]:
-    """For each axis, the sizes that it has to divide."""
-    config = architecture.config
-    sizes = {"tp": {"key-value heads": config.kv_heads}, "pp": {"layers": architecture.num_layers}}
-    if len(architecture.routers) < architecture.num_layers:
-        sizes["tp"]["MLP features"] = config.intermediate_size
-    if config.experts:
-        if config.experts.shared_width:
-            sizes["tp"]["shared-expert features"] = config.experts.shared_width
-        sizes |= {"ep": {"experts": config.experts.count}, "etp": {"features per expert": config.experts.width}}
-    return sizes
+def _fault(axis: str, degree: int, architecture: Architecture) -> str | None:
+    """Why the model cannot be split so many ways along this axis."""
+    layers, experts = architecture.decoder.layers, architecture.decoder.experts
+    if axis == "tp":
+        faults = (block.split_fault(degree) for layer in layers for block in (layer.mixer, layer.feed_forward))
+        return next(filter(None, faults), None)
+    if axis == "pp":
+        return f"exceeds the model's {len(layers)} layers" if degree > len(layers) else None
+    assert experts is not None
+    size, what = (experts.count, "experts") if axis == "ep" else (experts.width, "features per expert")
+    return f"does not divide the model's {size} {what}" if size % degree else None
 
 
-def _nearest_divisors(size: int, wanted: int) -> list[int]:
-    if size % wanted == 0:
-        return [wanted]
-    divisors = [d for d in range(1, size + 1) if size % d == 0]
-    return [d for d in divisors if d < wanted][-1:] + [d for d in divisors if d > wanted][:1]
+def _nearest_degrees(axis: str, wanted: int, architecture: Architecture) -> list[int]:
+    def first_valid(degrees: range) -> list[int]:
+        return list(itertools.islice((each for each in degrees if not _fault(axis, each, architecture)), 1))
+
+    below = first_valid(range(wanted, 0, -1))
+    return below if below == [wanted] else below + first_valid(range(wanted + 1, 4 * wanted))
+
+
+def _axes(architecture: Architecture | None) -> tuple[str, ...]:
+    return ("tp", "pp", "ep", "etp") if architecture and architecture.num_experts else ("tp", "pp")
 
 
 def _describe(degrees: dict[str, int], architecture: Architecture | None) -> str:
-    axes = ("tp", "pp", "ep", "etp") if architecture and architecture.num_experts else ("tp", "pp")
-    return " ".join(f"{axis.upper()}={degrees[axis]}" for axis in axes)
+    return " ".join(f"{axis.upper()}={degrees[axis]}" for axis in _axes(architecture))

@@ -1,30 +1,35 @@
 """Rotary position embeddings for arbitrary positions, so that packed and cached sequences need nothing special."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pissa_serve.actors.models.decoder_config import DecoderConfig
+from pissa_serve.actors.models.description.mixers import Rotary
 
 
 @dataclass(frozen=True)
 class Rotation:
-    """The rotation of each token of a pass: [tokens, 1, head size] twice."""
+    """The rotation of each token of a pass: [tokens, 1, rotary features] twice."""
 
     cos: Tensor
     signed_sin: Tensor
 
     def __call__(self, heads: Tensor) -> Tensor:
-        """Rotate [tokens, heads, head size]; feature i is paired with feature i + head size / 2."""
-        return heads * self.cos + heads.roll(heads.shape[-1] // 2, -1) * self.signed_sin
+        """Rotate the first n features of [tokens, heads, head size]; feature i is paired with feature i + n / 2."""
+        features = self.cos.shape[-1]
+        if features < heads.shape[-1]:
+            turned, rest = heads.split([features, heads.shape[-1] - features], -1)
+            return torch.cat((self(turned), rest), -1)
+        return heads * self.cos + heads.roll(features // 2, -1) * self.signed_sin
 
 
 class Rope:
-    def __init__(self, config: DecoderConfig, device: torch.device) -> None:
-        frequencies, self._amplitude = _frequencies(config)
+    def __init__(self, rotary: Rotary, device: torch.device) -> None:
+        frequencies, self._amplitude = _frequencies(rotary)
         self._frequencies = frequencies.to(device)
 
     def at(self, positions: Tensor, dtype: torch.dtype) -> Rotation:
@@ -33,12 +38,11 @@ class Rope:
         return Rotation(torch.cat((cos, cos), -1), torch.cat((-sin, sin), -1))
 
 
-def _frequencies(config: DecoderConfig) -> tuple[Tensor, float]:
+def _frequencies(rotary: Rotary) -> tuple[Tensor, float]:
     """Every scaling slows each frequency by some share of `factor`; they differ in the shares."""
-    rope, size = config.rope, config.head_size
+    rope, size = rotary.settings, rotary.features
     plain = 1.0 / rope["rope_theta"] ** (torch.arange(0, size, 2).float() / size)
-    trained_length = rope["original_max_position_embeddings"]
-    factor = rope.get("factor", config.max_position_embeddings / trained_length)
+    trained_length, factor = rope["original_max_position_embeddings"], rope["factor"]
     if rope["rope_type"] == "default":
         return plain, 1.0
     if rope["rope_type"] == "linear":
@@ -50,7 +54,7 @@ def _frequencies(config: DecoderConfig) -> tuple[Tensor, float]:
     return torch.lerp(plain, plain / factor, _yarn_shares(rope, size)), _yarn_amplitude(rope, factor)
 
 
-def _yarn_shares(rope: dict[str, Any], size: int) -> Tensor:
+def _yarn_shares(rope: Mapping[str, Any], size: int) -> Tensor:
     def pair_that_turns(times: float) -> float:
         wavelength = rope["original_max_position_embeddings"] / times
         return size / 2 * math.log(wavelength / (2 * math.pi), rope["rope_theta"])
@@ -62,7 +66,7 @@ def _yarn_shares(rope: dict[str, Any], size: int) -> Tensor:
     return ((torch.arange(size // 2) - first) / (last - first or 1e-3)).clamp(0, 1)
 
 
-def _yarn_amplitude(rope: dict[str, Any], factor: float) -> float:
+def _yarn_amplitude(rope: Mapping[str, Any], factor: float) -> float:
     if "attention_factor" in rope:
         return float(rope["attention_factor"])
     growth = 0.1 * math.log(max(factor, 1))

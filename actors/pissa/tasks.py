@@ -11,7 +11,7 @@ from pissa_serve.actors.formats.projection import Projection
 from pissa_serve.actors.formats.source import ModelSource
 from pissa_serve.actors.formats.tensor_files import ITEM_BYTES
 from pissa_serve.actors.models.architecture import Architecture
-from pissa_serve.actors.models.layouts import Place
+from pissa_serve.actors.models.layouts import Place, stage_layers
 from pissa_serve.actors.svd import working_bytes
 from pissa_serve.actors.svd.sizing import batch_size
 from pissa_serve.clients.schemas.layout import Layout
@@ -91,10 +91,12 @@ def _by_holders(
         replicas[place.pp, place.ep][place.expert_dp].append(place.rank)
     teams = {holder: tuple(map(tuple, members.values())) for holder, members in replicas.items()}
     groups: dict[tuple[Team, ...], dict[tuple[int | None, bool], list[Projection]]] = {}
+    depth = architecture.num_layers if architecture else 0
+    stage_of = {layer: stage for stage in range(layout.pp) for layer in stage_layers(depth, layout.pp, stage)}
     for p in sorted(projections, key=lambda p: p.expert is not None):
         stage, block = 0, None
         if architecture is not None:
-            stage = (p.layer or 0) * layout.pp // architecture.num_layers
+            stage = stage_of[p.layer or 0]
             block = None if p.expert is None else p.expert * layout.ep // architecture.num_experts
         groups.setdefault(teams[stage, block], {}).setdefault((p.layer, p.expert is None), []).append(p)
     return groups

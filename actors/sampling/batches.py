@@ -10,11 +10,12 @@ from torch import Tensor
 
 from pissa_serve.actors.kernels.pages import BLOCK_TOKENS, Pages, padded_rows, slots_of
 from pissa_serve.actors.kernels.row_groups import RowGroups
-from pissa_serve.actors.models.batch import Adapt, Batch, pack, rows_by_owner
+from pissa_serve.actors.models.batch import Adapt, Batch, PackedAttention, pack, rows_by_owner
 from pissa_serve.actors.models.megatron.process_groups import Groups
-from pissa_serve.actors.sampling.arena import Arena, DecodeAttention, PrefillAttention
+from pissa_serve.actors.sampling.arena import Arena
+from pissa_serve.actors.sampling.contexts import Decode, Prefill
 from pissa_serve.actors.sampling.generation import Continuation, Generation
-from pissa_serve.actors.sampling.schedule import SCRATCH_BLOCK
+from pissa_serve.actors.sampling.schedule import SCRATCH_BLOCK, SCRATCH_STATE
 
 Row = tuple[Generation, Continuation]
 Fill = tuple[Generation, Continuation | None]
@@ -45,7 +46,13 @@ class Batches:
         batch = pack(sequences, owners=self.owners, multiple=multiple, device=device, adapt=self.adapt)
         slots = [slot for fill in fills for slot in _fill_slots(fill)]
         slots += [_SCRATCH_SLOT] * (len(batch.tokens) - len(slots))
-        return dataclasses.replace(batch, attention=PrefillAttention(self.arena, self.put(slots), batch.attention))
+        packed = batch.attention
+        assert isinstance(packed, PackedAttention)
+        states = [(sample.held if sample else generation.prompt).state for generation, sample in fills]
+        states += [SCRATCH_STATE] * (len(packed.sequences.ends) - len(states))
+        self.arena.hold_states(max(states) + 1)
+        places = self.put(slots + states).split([len(slots), len(states)])
+        return dataclasses.replace(batch, attention=Prefill(self.arena, places[0], places[1], packed))
 
     def decode(self, rows: Sequence[Row]) -> Batch:
         """On a GPU, every tensor's shape depends only on the padded number of rows and on the number of owners."""
@@ -60,21 +67,23 @@ class Batches:
                 blocks += generation.prompt.blocks
             prompt, newest = len(generation.request.prompt), len(sample.tokens) - 1
             slot = sample.held.blocks[newest // BLOCK_TOKENS] * BLOCK_TOKENS + newest % BLOCK_TOKENS
-            inputs.append((sample.tokens[-1], prompt + newest, slot))
+            earlier = sample.held if newest else generation.prompt
+            inputs.append((sample.tokens[-1], prompt + newest, slot, earlier.state, sample.held.state))
             spans.append((prompt_starts[generation], prompt, len(blocks), len(sample.tokens)))
             blocks += sample.held.blocks
-        inputs += [(0, 0, _SCRATCH_SLOT)] * padding
+        inputs += [(0, 0, _SCRATCH_SLOT, SCRATCH_STATE, SCRATCH_STATE)] * padding
         spans += [(0, 0, 0, 1)] * padding
         if device.type == "cuda":  # no block is listed twice, so the arena's size is always enough
             blocks.frombytes(bytes(blocks.itemsize * (self.arena.blocks - len(blocks))))
 
-        tokens, positions, slots = self.put(list(zip(*inputs, strict=True)))
+        self.arena.hold_states(max(state for *_, state in inputs) + 1)
+        tokens, positions, slots, earlier_states, states = self.put(list(zip(*inputs, strict=True)))
         table = torch.frombuffer(blocks, dtype=torch.int32).to(device)
         pages = Pages(table, torch.tensor(spans, dtype=torch.int32).to(device))
         owned_by = [self.owner_of[generation] for generation, _ in rows]
         owned_by += [max(owned_by, default=0)] * padding
         owners = rows_by_owner(owned_by, [1] * len(owned_by), self.owners, device)
-        return Batch(tokens, positions, DecodeAttention(self.arena, slots, pages), owners, self.adapt)
+        return Batch(tokens, positions, Decode(self.arena, slots, pages, earlier_states, states), owners, self.adapt)
 
     def owners_of(self, rows: Mapping[Generation, int]) -> RowGroups:
         """For so many rows of each generation."""

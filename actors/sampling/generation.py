@@ -18,6 +18,8 @@ class Held:
     blocks: "array[int]" = field(default_factory=lambda: array("i"))
     cached: int = 0
     """How many of the tokens have their keys and values there."""
+    state: int = 0
+    """While it has blocks, the number of its recurrent state, if the model has any."""
 
 
 @dataclass(eq=False)
@@ -59,7 +61,7 @@ class Generation:
 
     @property
     def most_blocks(self) -> int:
-        """What it would hold if all its samples ran to their full length together."""
+        """What it would hold if all its samples ran to their full length together, less their states."""
         return blocks_for(len(self.request.prompt)) + len(self.samples) * blocks_for(self.max_tokens)
 
     def take(self, sample: Continuation, token: int, logprob: float) -> None:

@@ -8,15 +8,16 @@ from pissa_serve.actors.sampling.generation import Continuation, Generation, Hel
 
 SCRATCH_BLOCK = 0
 """Nobody holds it. Rows whose keys are not wanted, such as padding, are written there."""
+SCRATCH_STATE = 0
 HEADROOM_BLOCKS = 2
 """A sample starts only if each running one could still grow by so much, or it would soon be paused again."""
 
 
-class Blocks:
-    """Hands out block numbers, used ones first."""
+class _Numbers:
+    """Hands out numbers from one, used ones first."""
 
     def __init__(self) -> None:
-        self.ever_used = SCRATCH_BLOCK + 1
+        self.ever_used = 1
         self._free: list[int] = []
 
     def take(self) -> int:
@@ -25,8 +26,16 @@ class Blocks:
         self.ever_used += 1
         return self.ever_used - 1
 
-    def give_back(self, blocks: Iterable[int]) -> None:
-        self._free.extend(blocks)
+    def give_back(self, numbers: Iterable[int]) -> None:
+        self._free.extend(numbers)
+
+
+class Blocks(_Numbers):
+    """A replica's blocks and states. Whoever holds blocks has a state, and is charged `state_blocks` more for it."""
+
+    def __init__(self, state_blocks: int = 0) -> None:
+        super().__init__()
+        self.state_blocks, self.states = state_blocks, _Numbers()
 
 
 class Schedule:
@@ -101,8 +110,9 @@ class Schedule:
         return sum(_growth(generation, sample) for generation in self.generations for sample in generation.running)
 
     def _needed(self, generation: Generation, sample: Continuation) -> int:
-        prompt = 0 if generation.prompt.blocks else blocks_for(len(generation.request.prompt))
-        return prompt + blocks_for(max(1, len(sample.tokens)))
+        state = self._blocks.state_blocks
+        prompt = 0 if generation.prompt.blocks else state + blocks_for(len(generation.request.prompt))
+        return prompt + state + blocks_for(max(1, len(sample.tokens)))
 
     def _run(self, generation: Generation, sample: Continuation) -> int:
         """Gives about how many tokens must be computed again for it."""
@@ -123,15 +133,21 @@ class Schedule:
             self._empty(generation, held)
 
     def _extend(self, generation: Generation, held: Held, tokens: int) -> None:
-        count = blocks_for(tokens) - len(held.blocks)
+        charge = count = blocks_for(tokens) - len(held.blocks)
+        if not held.blocks:
+            held.state, charge = self._blocks.states.take(), count + self._blocks.state_blocks
         held.blocks.extend(self._blocks.take() for _ in range(count))
-        self._held[generation] += count
-        self.free -= count
+        self._held[generation] += charge
+        self.free -= charge
 
     def _empty(self, generation: Generation, held: Held) -> None:
+        if not held.blocks:
+            return
         self._blocks.give_back(held.blocks)
-        self._held[generation] -= len(held.blocks)
-        self.free += len(held.blocks)
+        self._blocks.states.give_back([held.state])
+        charge = len(held.blocks) + self._blocks.state_blocks
+        self._held[generation] -= charge
+        self.free += charge
         del held.blocks[:]
         held.cached = 0
 

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pissa_serve.actors.kernels.cpu.sinks import with_sink
 from pissa_serve.actors.kernels.cpu_products import for_product
 from pissa_serve.actors.kernels.pages import Pages, blocks_for, slots_of
 
@@ -43,7 +44,15 @@ class _Call:
     """[bundles, 1, height, length]"""
 
 
-def attend(query: Tensor, keys: Tensor, values: Tensor, pages: Pages, window: int | None, scale: float) -> Tensor:
+def attend(
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    pages: Pages,
+    window: int | None,
+    scale: float,
+    sinks: Tensor | None = None,
+) -> Tensor:
     if window not in pages.plans:
         pages.plans[window] = _plan(pages, window)
     calls, places = pages.plans[window]
@@ -56,7 +65,11 @@ def attend(query: Tensor, keys: Tensor, values: Tensor, pages: Pages, window: in
         q = query.index_select(0, call.rows).view(bundles, height, kv_heads, -1).transpose(1, 2)
         q = q.reshape(bundles, kv_heads, height * sharing, size)
         mask = call.mask.repeat_interleave(sharing, 2) if height > 1 else call.mask
-        attended = F.scaled_dot_product_attention(for_product(q), for_product(k), for_product(v), mask, scale=scale)
+        q, k, v = for_product(q), for_product(k), for_product(v)
+        if sinks is not None:
+            scores = torch.zeros(mask.shape, dtype=q.dtype).masked_fill_(~mask, -torch.inf)
+            k, v, mask = with_sink(k, v, scores, sinks.view(1, kv_heads, sharing).repeat(1, 1, height))
+        attended = F.scaled_dot_product_attention(q, k, v, mask, scale=scale)
         outputs.append(attended.unflatten(2, (height, sharing)).transpose(1, 2).reshape(bundles * height, -1, size))
     return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).index_select(0, places).to(query.dtype)
 

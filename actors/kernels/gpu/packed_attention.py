@@ -16,7 +16,15 @@ from pissa_serve.actors.kernels.gpu.tiles import load_tile, own_block, store_til
 from pissa_serve.actors.kernels.row_groups import RowGroups
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, sequences: RowGroups, window: int | None, scale: float) -> Tensor:
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sequences: RowGroups,
+    window: int | None,
+    scale: float,
+    sinks: Tensor | None = None,
+) -> Tensor:
     padded_size = tile_size(query.shape[2], 1024)
     height = 64 if padded_size * query.itemsize <= 256 else 32  # what fits a multiprocessor's shared memory
     shared = {
@@ -31,27 +39,29 @@ def attend(query: Tensor, key: Tensor, value: Tensor, sequences: RowGroups, wind
         "num_stages": 2,
     }
     inputs = query.contiguous(), key.contiguous(), value.contiguous()
-    output: Tensor = _Attention.apply(*inputs, shared)  # type: ignore[no-untyped-call]
+    output: Tensor = _Attention.apply(*inputs, sinks, shared)  # type: ignore[no-untyped-call]
     return output
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, shared: dict[str, Any]) -> Tensor:
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, shared: dict[str, Any]
+    ) -> Tensor:
         output, normalizers = torch.empty_like(query), query.new_empty(query.shape[:2], dtype=torch.float32)
-        _forward[len(shared["blocks"]), query.shape[1]](query, key, value, output, normalizers, **shared)
+        _forward[len(shared["blocks"]), query.shape[1]](query, key, value, sinks, output, normalizers, **shared)
         ctx.save_for_backward(query, key, value, output, normalizers)
         ctx.shared = shared
         return output
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
         query, key, value, output, normalizers = ctx.saved_tensors
         d_query, d_key, d_value, means = map(torch.empty_like, (query, key, value, normalizers))
         inputs, blocks = (query, key, value, gradients[0].contiguous(), normalizers, means), len(ctx.shared["blocks"])
         _backward_queries[blocks, query.shape[1]](*inputs, output, d_query, **ctx.shared)
         _backward_keys[blocks, key.shape[1]](*inputs, d_key, d_value, **ctx.shared)
-        return d_query, d_key, d_value, None
+        return d_query, d_key, d_value, None, None
 
 
 @triton.jit
@@ -61,7 +71,7 @@ def _sees(queries: tl.tensor, keys: tl.tensor, window: tl.tensor) -> Any:
 
 @triton.jit
 def _forward(
-    query: tl.tensor, key: tl.tensor, value: tl.tensor, output: tl.tensor, normalizers: tl.tensor,
+    query: tl.tensor, key: tl.tensor, value: tl.tensor, sinks: tl.tensor, output: tl.tensor, normalizers: tl.tensor,
     blocks: tl.tensor, window: tl.tensor, scale: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED_SIZE: tl.constexpr, HEIGHT: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -72,6 +82,8 @@ def _forward(
         kv_head = head // (HEADS // KV_HEADS)
         q = load_tile(query + head * SIZE, HEADS * SIZE, rows, end, features, SIZE)
         peak, mass, total = begin_softmax(HEIGHT, PADDED_SIZE)
+        if sinks is not None:  # the backward pass meets it again in `normalizers`
+            peak, mass = tl.maximum(peak, tl.load(sinks + head)), mass + 1
         for step in range(tl.maximum(start, first - window + 1), tl.minimum(first + HEIGHT, end), HEIGHT):
             others = step + tl.arange(0, HEIGHT)
             k = load_tile(key + kv_head * SIZE, KV_HEADS * SIZE, others, end, features, SIZE)

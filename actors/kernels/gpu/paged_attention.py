@@ -10,13 +10,21 @@ from pissa_serve.actors.kernels.gpu.tiles import load_tile, store_tile, tile_siz
 from pissa_serve.actors.kernels.pages import BLOCK_TOKENS, Pages
 
 
-def attend(query: Tensor, keys: Tensor, values: Tensor, pages: Pages, window: int | None, scale: float) -> Tensor:
+def attend(
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    pages: Pages,
+    window: int | None,
+    scale: float,
+    sinks: Tensor | None = None,
+) -> Tensor:
     query = query.contiguous()
     output = torch.empty_like(query)
     (rows, heads, size), kv_heads = query.shape, keys.shape[1]
     sharing, padded_size = heads // kv_heads, tile_size(size, 1024)
     _attend[rows, kv_heads](
-        query, keys, values, output, pages.blocks, pages.spans, window or NO_WINDOW, scale,
+        query, keys, values, sinks, output, pages.blocks, pages.spans, window or NO_WINDOW, scale,
         KV_HEADS=kv_heads, SHARING=sharing, PADDED_SHARING=tile_size(sharing, 1024), SIZE=size, PADDED_SIZE=padded_size,
         BLOCK_TOKENS=BLOCK_TOKENS, KEYS=64 if padded_size * query.itemsize <= 256 else 32, num_stages=2,
     )  # fmt: skip
@@ -25,7 +33,7 @@ def attend(query: Tensor, keys: Tensor, values: Tensor, pages: Pages, window: in
 
 @triton.jit
 def _attend(
-    query: tl.tensor, keys: tl.tensor, values: tl.tensor, output: tl.tensor,
+    query: tl.tensor, keys: tl.tensor, values: tl.tensor, sinks: tl.tensor, output: tl.tensor,
     blocks: tl.tensor, spans: tl.tensor, window: tl.tensor, scale: tl.tensor,
     KV_HEADS: tl.constexpr, SHARING: tl.constexpr, PADDED_SHARING: tl.constexpr,
     SIZE: tl.constexpr, PADDED_SIZE: tl.constexpr, BLOCK_TOKENS: tl.constexpr, KEYS: tl.constexpr,
@@ -38,6 +46,8 @@ def _attend(
     own_heads = (row * KV_HEADS + kv_head) * (SHARING * SIZE)
     q = load_tile(query + own_heads, SIZE, heads, SHARING, features, SIZE)
     peak, mass, total = begin_softmax(PADDED_SHARING, PADDED_SIZE)
+    if sinks is not None:
+        peak, mass = tl.load(sinks + kv_head * SHARING + heads, heads < SHARING, 0.0), mass + 1
     for step in range(tl.maximum(0, length - window), length, KEYS):
         positions = step + tl.arange(0, KEYS)
         seen, in_prompt = positions < length, positions < prompt

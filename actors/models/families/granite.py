@@ -1,32 +1,36 @@
-"""Granite MoE."""
+"""Granite, dense and MoE: Llama with four constant factors."""
+
+from dataclasses import replace
 
 from pydantic import PositiveFloat
 
-from pissa_serve.actors.models.decoder_config import Count, DecoderConfig, Experts, Multipliers, attention_biases
+from pissa_serve.actors.models.decoder_config import Count
+from pissa_serve.actors.models.description.decoder import Multipliers
+from pissa_serve.actors.models.description.feed_forward import Experts
+from pissa_serve.actors.models.description.mixers import Attention
+from pissa_serve.actors.models.families.llama import Llama
 
 
-class GraniteMoe(DecoderConfig):
-    max_position_embeddings: int = 2048
-    attention_bias: bool = False
+class Granite(Llama):
     attention_multiplier: float = 1.0
     embedding_multiplier: float = 1.0
     residual_multiplier: float = 1.0
     logits_scaling: PositiveFloat = 1.0
+
+    def attention(self, layer: int) -> Attention:
+        return replace(super().attention(layer), scale=self.attention_multiplier)
+
+    @property
+    def multipliers(self) -> Multipliers:
+        return Multipliers(self.embedding_multiplier, self.residual_multiplier, 1 / self.logits_scaling)
+
+
+class GraniteMoe(Granite):
     num_local_experts: Count = 8
     num_experts_per_tok: Count = 2
 
     @property
-    def biased(self) -> frozenset[str]:
-        return attention_biases(self.attention_bias)
-
-    @property
-    def multipliers(self) -> Multipliers:
-        return Multipliers(
-            self.attention_multiplier, self.embedding_multiplier, self.residual_multiplier, 1 / self.logits_scaling
-        )
-
-    @property
     def experts(self) -> Experts:
         return Experts(
-            self.num_local_experts, self.num_experts_per_tok, self.intermediate_size, block="block_sparse_moe"
+            self.num_local_experts, self.num_experts_per_tok, self.intermediate_size, name="block_sparse_moe"
         )

@@ -1,8 +1,12 @@
 """Mistral and Mixtral."""
 
+from dataclasses import replace
+
 from pydantic import AliasChoices, Field
 
-from pissa_serve.actors.models.decoder_config import Count, DecoderConfig, Experts, Size
+from pissa_serve.actors.models.decoder_config import Count, DecoderConfig, Size
+from pissa_serve.actors.models.description.feed_forward import Experts
+from pissa_serve.actors.models.description.mixers import Attention
 
 
 class Mistral(DecoderConfig):
@@ -10,10 +14,10 @@ class Mistral(DecoderConfig):
     max_position_embeddings: int = 131072
     sliding_window: Size | None = 4096
 
-    def window(self, layer: int) -> int | None:
+    def attention(self, layer: int) -> Attention:
         # Ministral checkpoints call themselves Mistral and name each layer's kind.
         full = self.layer_types and self.layer_types[layer] == "full_attention"
-        return None if full else self.sliding_window
+        return replace(super().attention(layer), window=None if full else self.sliding_window)
 
 
 class Mixtral(Mistral):

@@ -1,8 +1,9 @@
 """Qwen2 (and Qwen2.5) and Qwen3."""
 
-from typing import ClassVar
+from dataclasses import replace
 
 from pissa_serve.actors.models.decoder_config import Count, DecoderConfig, Size, attention_biases
+from pissa_serve.actors.models.description.mixers import Attention
 
 
 class Qwen(DecoderConfig):
@@ -13,26 +14,25 @@ class Qwen(DecoderConfig):
     sliding_window: int | None = 4096
     max_window_layers: int = 28
 
-    def window(self, layer: int) -> int | None:
-        slides = self.layer_types[layer] == "sliding_attention" if self.layer_types else self._slides_by_default(layer)
-        return self.sliding_window if self.use_sliding_window and slides else None
+    def attention(self, layer: int) -> Attention:
+        slides = self.use_sliding_window and self._slides(layer)
+        return replace(super().attention(layer), window=self.sliding_window if slides else None)
+
+    def _slides(self, layer: int) -> bool:
+        return self.layer_types[layer] == "sliding_attention" if self.layer_types else self._slides_by_default(layer)
 
     def _slides_by_default(self, layer: int) -> bool:
         return layer >= self.max_window_layers
 
 
 class Qwen2(Qwen):
-    @property
-    def biased(self) -> frozenset[str]:
-        return frozenset(("q_proj", "k_proj", "v_proj"))
+    def attention(self, layer: int) -> Attention:
+        return replace(super().attention(layer), biased=attention_biases(True) - {"o_proj"})
 
 
 class Qwen3(Qwen):
-    qk_norm: ClassVar[bool] = True
-
     head_dim: Size | None = 128
     attention_bias: bool = False
 
-    @property
-    def biased(self) -> frozenset[str]:
-        return attention_biases(self.attention_bias)
+    def attention(self, layer: int) -> Attention:
+        return replace(super().attention(layer), biased=attention_biases(self.attention_bias), qk_norm="each head")

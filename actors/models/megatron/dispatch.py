@@ -45,12 +45,17 @@ def _run_across_ranks(sent: Tensor, sizes: Tensor, owners: int, group: dist.Proc
     dist.all_to_all_single(received_sizes, sizes, group=group)
     # The layer's only read by the host: the collective must be told how much goes where.
     to_each, from_each = torch.stack((sizes, received_sizes)).sum(2).tolist()
-    received = _AllToAll.apply(sent, to_each, from_each, group)  # type: ignore[no-untyped-call]
+    received = all_to_all(sent, to_each, from_each, group)
     by_source = RowGroups(received_sizes.flatten().cumsum(0, dtype=torch.int32), sizes.shape[1], len(received))
     arriving = _Sorting(by_source.row_owners, sizes.shape[1])
     results = arriving.unsort(run(arriving.sort(received), RowGroups(arriving.ends, owners, len(received))))
-    returned: Tensor = _AllToAll.apply(results, from_each, to_each, group)  # type: ignore[no-untyped-call]
-    return returned
+    return all_to_all(results, from_each, to_each, group)
+
+
+def all_to_all(rows: Tensor, to_each: list[int], from_each: list[int], group: dist.ProcessGroup) -> Tensor:
+    """Send so many rows to each rank. Gradients go the way back."""
+    received: Tensor = _AllToAll.apply(rows, to_each, from_each, group)  # type: ignore[no-untyped-call]
+    return received
 
 
 class _Sorting:

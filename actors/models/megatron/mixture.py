@@ -1,77 +1,73 @@
-"""The mixture-of-experts block that we hand to Megatron in the place of its own.
+"""The mixture-of-experts block that we use in the place of Megatron's.
 
 Megatron's loops over experts, reads the device several times a layer and sums with atomics, unless Transformer Engine
 is installed. It also could not tell an expert whose rows it gets.
 """
 
-import copy
-from typing import Any
+import functools
 
-import torch
 import torch.nn.functional as F
-from megatron.core.transformer.mlp import MLP
 from torch import Tensor, nn
 
 from pissa_serve.actors.kernels.cpu_products import frozen_linear
 from pissa_serve.actors.kernels.experts import experts_linear
 from pissa_serve.actors.kernels.row_groups import RowGroups
-from pissa_serve.actors.models.batch import Batch
-from pissa_serve.actors.models.decoder_config import Experts
+from pissa_serve.actors.models.batch import Adapt, Batch
+from pissa_serve.actors.models.description.feed_forward import Experts
 from pissa_serve.actors.models.geometry import Site
 from pissa_serve.actors.models.megatron.dispatch import visit_experts
-from pissa_serve.actors.models.megatron.process_groups import Groups
+from pissa_serve.actors.models.megatron.mlp import GatedMlp
+from pissa_serve.actors.models.megatron.parts import Parts
+from pissa_serve.actors.models.megatron.router import Router
+from pissa_serve.actors.models.megatron.weights import rows_of
 
 
 class Mixture(nn.Module):
-    """There is no auxiliary loss, bias update or token dropping: each would couple the adapters in a pass."""
-
-    batch: Batch
-    """Set for the time of a forward pass."""
-    sites: tuple[Site, Site]
-    """Of `gate_up` and `down`."""
-
-    def __init__(self, config: Any, experts: Experts, groups: Groups, linears: Any) -> None:
+    def __init__(self, experts: Experts, parts: Parts) -> None:
         super().__init__()
-        self._experts, self._groups = experts, groups
-        hidden, count, width = config.hidden_size, experts.count // groups.ep.size(), experts.width // groups.etp.size()
+        self._experts, self._groups = experts, parts.groups
+        hidden, own = parts.architecture.decoder.hidden_size, parts.groups.place.experts(experts.count)
+        self.router = Router(experts, parts)
+        self._gate_up_site, self.gate_up = parts.experts("gate_up_proj" if experts.interleaved else "gate_proj")
+        self._down_site, self.down = parts.experts("down_proj")
+        self.gate_up_bias = self.down_bias = None
+        if experts.biases:
+            outputs = self._gate_up_site.shards[0].outputs
+            regions = [rows_of(own, outputs)]
+            self.gate_up_bias = parts.vector("experts.gate_up_proj_bias", len(own), len(outputs), regions=regions)
+            if parts.groups.place.etp == 0:  # the results of an expert's pieces are summed
+                self.down_bias = parts.vector("experts.down_proj_bias", len(own), hidden, regions=[rows_of(own)])
+        self.shared = GatedMlp(experts.shared, parts.within(experts.shared.name)) if experts.shared else None
+        self.shared_gate = parts.vector("shared_expert_gate.weight", 1, hidden) if experts.shared_gate else None
 
-        def weight(*shape: int) -> nn.Parameter:
-            return nn.Parameter(torch.empty(shape, dtype=config.params_dtype))
-
-        self.router = weight(experts.count, hidden)
-        self.gate_up, self.down = weight(count, 2 * width, hidden), weight(count, hidden, width)
-        self.shared = None
-        if experts.shared_width:
-            narrowed = copy.copy(config)
-            narrowed.ffn_hidden_size = experts.shared_width
-            self.shared = MLP(narrowed, linears, ffn_hidden_size=experts.shared_width, tp_group=groups.tp)
-            self.shared_gate = weight(1, hidden)
-
-    def forward(self, hidden_states: Tensor, **_: Any) -> tuple[Tensor, None]:
-        """[this rank's share of the tokens, 1, hidden]"""
-        rows, owners, tp = hidden_states.squeeze(1), self.batch.owners, self._groups.tp
-        weights, chosen = self._route(rows)
+    def forward(self, rows: Tensor, batch: Batch) -> Tensor:
+        """[this rank's share of the tokens, hidden]"""
+        owners, tp, run = batch.owners, self._groups.tp, functools.partial(self._run, batch.adapt)
+        weights, chosen = self.router(rows)
         row_owners = owners.row_owners.chunk(tp.size())[tp.rank()]
-        results = visit_experts(rows, chosen, row_owners, owners.owners, len(self.down), self._groups, self._run)
-        output = (results * weights[:, :, None]).sum(1, keepdim=True)
+        results = visit_experts(rows, chosen, row_owners, owners.owners, len(self.down), self._groups, run)
+        output: Tensor = (results * weights[:, :, None]).sum(1)
         if self.shared is not None:
-            output = output + self.shared(hidden_states)[0] * frozen_linear(hidden_states, self.shared_gate).sigmoid()
-        return output, None
+            shared = self.shared(rows, batch)
+            if self.shared_gate is not None:
+                shared = shared * frozen_linear(rows, self.shared_gate).sigmoid()
+            output = output + shared
+        return output
 
-    def _route(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """Each token's weights and experts, both [tokens, k]."""
-        logits = frozen_linear(rows, self.router).float()
-        if self._experts.renormalize:
-            best, chosen = logits.topk(self._experts.top_k)
-            weights = best.softmax(1)
-        else:
-            weights, chosen = logits.softmax(1).topk(self._experts.top_k)
-        return weights.to(rows.dtype), chosen
-
-    def _run(self, rows: Tensor, groups: RowGroups) -> Tensor:
-        def project(site: Site, x: Tensor, weights: Tensor) -> Tensor:
+    def _run(self, adapt: Adapt | None, rows: Tensor, groups: RowGroups) -> Tensor:
+        def project(site: Site, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor:
             y = experts_linear(x, weights, groups)
-            return y if self.batch.adapt is None else self.batch.adapt(site, x, y, groups)
+            if bias is not None:
+                y = y + bias.index_select(0, groups.row_experts)
+            return y if adapt is None else adapt(site, x, y, groups)
 
-        gate, up = project(self.sites[0], rows, self.gate_up).chunk(2, 1)
-        return project(self.sites[1], F.silu(gate) * up, self.down)
+        activated = self._activate(project(self._gate_up_site, rows, self.gate_up, self.gate_up_bias))
+        return project(self._down_site, activated, self.down, self.down_bias)
+
+    def _activate(self, features: Tensor) -> Tensor:
+        experts, half = self._experts, features.shape[1] // 2
+        gate, up = features.unflatten(1, (half, 2)).unbind(2) if experts.interleaved else features.chunk(2, 1)
+        if experts.clamped is None:
+            return F.silu(gate) * up
+        gate, up = gate.clamp(max=experts.clamped.limit), up.clamp(-experts.clamped.limit, experts.clamped.limit)
+        return gate * (gate * experts.clamped.sharpness).sigmoid() * (up + 1)

@@ -1,5 +1,6 @@
 """Megatron's process groups, as one value that is passed around."""
 
+import functools
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -28,6 +29,12 @@ class Groups:
 
 def join(layout: Layout) -> Groups:
     """Make the layout's groups. Every rank calls this, after `torch.distributed` is up and its GPU is selected."""
+    return _join(layout, torch.distributed.group.WORLD)
+
+
+@functools.lru_cache(1)
+def _join(layout: Layout, _world: ProcessGroup | None) -> Groups:
+    """Megatron never destroys its groups, whose threads keep polling, so they are made only for a new layout."""
     from megatron.core import parallel_state, tensor_parallel
 
     parallel_state.destroy_model_parallel()

@@ -44,7 +44,8 @@ def score_with_transformers(folder, scratch):
 
     checkpoint = Checkpoint(folder)
     for p, (a, b) in random_factors(checkpoint.architecture).items():
-        checkpoint.tensors[p.stored.tensor][p.stored.region(range(len(b)), range(a.shape[1]))] += 0.5 * b @ a
+        update = 0.5 * (a.T @ b.T if p.stored.transposed else b @ a)
+        checkpoint.tensors[p.stored.tensor][p.stored.region(range(len(b)), range(a.shape[1]))] += update
     save_file(checkpoint.tensors, scratch / "model.safetensors")
     (scratch / "config.json").write_bytes((folder / "config.json").read_bytes())
     ids = torch.tensor(TOKENS)

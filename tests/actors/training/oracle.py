@@ -71,6 +71,8 @@ def weight_of(parameters, projection):
     if ".experts." not in projection:
         return parameters[f"{projection}.weight"]
     block, expert, target = projection.rsplit(".", 2)
+    if f"{block}.down_proj_bias" in parameters:  # gpt-oss
+        return parameters[f"{block}.{target}"][int(expert)].T
     if target == "down_proj":
         return parameters[f"{block}.down_proj"][int(expert)]
     gate_up = parameters[f"{block}.gate_up_proj"][int(expert)]

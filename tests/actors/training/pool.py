@@ -51,12 +51,27 @@ def describe(model):
 
 def run_pool(model, scratch, script, *args, layout=None, run=run_ranks, **settings):
     """Call `script(pool, *args)` on every rank and return the first rank's result."""
+    source, architecture, settings = _planned(model, layout, scratch, settings)
+    return run(settings.layout.ranks, _main, source, architecture, settings, scratch, script, args)[0]
+
+
+def run_pools(models, scratch, script, *args, layout=None, run=run_ranks, **settings):
+    """`run_pool` for each in turn, in one group of ranks."""
+    plans = [_planned(model, layout, scratch, settings) for model in models]
+    [ranks] = {settings.layout.ranks for *_, settings in plans}
+    return run(ranks, _each_main, plans, scratch, script, args)[0]
+
+
+def _planned(model, layout, scratch, settings):
     source, architecture = describe(model)
     resolved = resolve_layout(LayoutOptions(**layout or {}), architecture, 1)
     defaults = {"dtype": "float32", "max_sequence_tokens": 256, "spill": str(scratch / "spill")}
     defaults["kernels"] = os.environ.get("PISSA_TEST_KERNELS", "torch")
-    settings = TrainerSettings(resolved, **defaults | settings)
-    return run(resolved.ranks, _main, source, architecture, settings, scratch, script, args)[0]
+    return source, architecture, TrainerSettings(resolved, **defaults | settings)
+
+
+def _each_main(plans, scratch, script, args):
+    return [_main(*plan, scratch, script, args) for plan in plans]
 
 
 def _main(source, architecture, settings, scratch, script, args):

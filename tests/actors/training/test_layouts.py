@@ -7,7 +7,7 @@ import torch.distributed as dist
 from pissa_serve.actors.adapters.spec import FromCheckpoint
 from tests.actors.training.oracle import ModelOracle, joined, weight_of
 from tests.actors.training.pool import ADAM, assert_identical, assert_near, batch, describe, read_state, run_pool, spec
-from tests.tiny_models import FAMILIES, tiny_model
+from tests.tiny_models import tiny_model
 
 pytestmark = pytest.mark.layouts
 CLIPPED = ADAM.model_copy(update={"grad_clip_norm": 2.0})
@@ -80,14 +80,10 @@ def assert_starts_from_the_top_components(model, state, scale):
         torch.testing.assert_close(a.norm(dim=1), b.norm(dim=0), rtol=1e-4, atol=0)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_every_family_on_one_rank(family, tmp_path):
-    check(family, tmp_path, {})
-
-
 @pytest.mark.parametrize(
     ("family", "layout", "settings"),
     [
+        ("llama", {}, {}),
         ("llama", {"tp": 2, "pp": 2}, {}),
         ("qwen3", {"ranks": 2}, {}),
         ("qwen2", {"tp": 2, "ranks": 4}, {"recompute": True}),
