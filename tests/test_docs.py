@@ -32,9 +32,6 @@ def with_tiny_model(code):
 
 def test_the_python_examples_run(server, tmp_path, monkeypatch):
     """In the pages' order, so that one finds what an earlier one wrote."""
-    from pissa_serve.actors.models.decoder_config import Multipliers
-    from pissa_serve.actors.models.families.llama import Llama
-
     monkeypatch.chdir(tmp_path)
     for name in ("PISSA_SERVER", "TINKER_BASE_URL"):
         monkeypatch.setenv(name, server.url)
@@ -46,7 +43,7 @@ def test_the_python_examples_run(server, tmp_path, monkeypatch):
             ranks = {"RANK": 0, "WORLD_SIZE": 1, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 0}
             subprocess.run([sys.executable, "rank.py"], env=environment(**ranks), check=True)
         else:
-            exec(code.replace("http://127.0.0.1:8000", server.url), {"Llama": Llama, "Multipliers": Multipliers})
+            exec(code.replace("http://127.0.0.1:8000", server.url), {})
     made = {str(path.parent.relative_to(tmp_path)) for path in tmp_path.rglob("adapter_config.json")}
     assert made == {"out/my-adapter", "my-adapter", "out/smol/adapter", "out/without-ray/adapter"}
 

@@ -63,6 +63,10 @@ class DeepseekV3(DeepseekExperts):
         )
 
     @property
+    def kv_heads(self) -> int:
+        return self.num_attention_heads
+
+    @property
     def head_size(self) -> int:
         """As far as the rotary embedding is concerned."""
         return self.qk_rope_head_dim

@@ -60,7 +60,7 @@ class Gemma3(DecoderConfig):
 
     @functools.cached_property
     def rotary(self) -> Rotary:
-        given = (self.rope_parameters or {}).get("full_attention") or {}
+        given = (self.rope_parameters or {}).get("full_attention") or {"rope_type": "default"}
         return self._rotary_of(given | (self.rope_scaling or {}), self.rope_theta)
 
     @functools.cached_property

@@ -15,7 +15,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from pissa_serve.actors.kernels.factors import A, FactorTable, site_places
-from pissa_serve.actors.kernels.gpu import experts, grouped, packed_attention, paged_attention
+from pissa_serve.actors.kernels.gpu import experts, grouped, packed_attention, paged_attention, scan
 from pissa_serve.actors.kernels.pages import Pages
 from pissa_serve.actors.kernels.row_groups import RowGroups
 
@@ -33,9 +33,14 @@ def launch_all(base, adapters, head_size):
     with mock.patch.object(experts, "_grouped_mm_is_one_kernel", return_value=False):
         experts.multiply_experts(rows, torch.zeros(2, 256, 256, dtype=base).mT, groups)
     query, key, value = (torch.zeros(512, heads, head_size, dtype=base, requires_grad=True) for heads in (32, 8, 8))
+    sinks = torch.zeros(32)
     packed_attention.attend(query, key, value, groups, None, 0.1).sum().backward()
+    packed_attention.attend(query, key, value, groups, None, 0.1, sinks)
     pages = Pages(torch.zeros(32, dtype=torch.int32), torch.zeros(512, 4, dtype=torch.int32))
     paged_attention.attend(query, key, value, pages, None, 0.1)
+    paged_attention.attend(query, key, value, pages, None, 0.1, sinks)
+    for backward in (False, True):
+        scan.scan(*torch.zeros(2, 4, 32, 128, 128), groups, backward)
 
 
 def main(architecture, base, adapters, head_size):
@@ -46,7 +51,7 @@ def main(architecture, base, adapters, head_size):
     def compile_only(kernel, *args, **kwargs):
         compiled = run(kernel, *args, **kwargs | {"warmup": True})
         assert compiled.asm["cubin"] and f"sm_{architecture}" in compiled.asm["ptx"]
-        shared[kernel.__name__] = compiled.metadata.shared
+        shared[kernel.__name__] = max(shared.get(kernel.__name__, 0), compiled.metadata.shared)
 
     with mock.patch.object(triton.JITFunction, "run", compile_only):
         launch_all(getattr(torch, base), getattr(torch, adapters), int(head_size))

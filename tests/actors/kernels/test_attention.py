@@ -18,29 +18,36 @@ from tests.actors.kernels.devices import assert_rounded, on_both_devices, run_on
 SCALE = 0.3
 
 
-def attend_one(query, keys, values, window):
+def attend_one(query, keys, values, window, sinks=None):
     """One token's heads [heads, size] over all the keys up to its own."""
     keys, values = (
         each[-(window or len(each)) :].repeat_interleave(len(query) // each.shape[1], 1) for each in (keys, values)
     )
-    weights = (SCALE * (keys * query).sum(2)).softmax(0)
+    scores = SCALE * (keys * query).sum(2)
+    weights = scores.softmax(0) if sinks is None else torch.cat((scores, sinks[None].double())).softmax(0)[:-1]
     return (weights[:, :, None] * values).sum(0)
+
+
+def _on(device, sinks):
+    return None if sinks is None else sinks.to(device)
 
 
 def check_packed(device, short):
     dtype = short_dtype() if short else torch.float32
     cases = [([1, 70, 9, 9], 4, 2, 16, None), ([150, 3], 2, 1, 24, 40), ([20, 20, 5], 2, 2, 8, 1), ([66], 3, 1, 8, 65)]
-    for seed, (lengths, heads, kv_heads, size, window) in enumerate(cases):
+    with_sinks = [([70, 2], 4, 2, 8, None), ([9], 2, 1, 8, 3)]
+    for seed, (lengths, heads, kv_heads, size, window) in enumerate(cases + with_sinks):
         torch.manual_seed(seed)
+        sinks = torch.randn(heads) if seed >= len(cases) else None
         *inputs, d_output = (torch.randn(sum(lengths), n, size).to(dtype) for n in (heads, kv_heads, kv_heads, heads))
         q, k, v = leaves = [each.double().requires_grad_() for each in inputs]
         spans = itertools.pairwise([0, *itertools.accumulate(lengths)])
         rows = [(start, row) for start, end in spans for row in range(start, end)]
-        exact = torch.stack([attend_one(q[r], k[start : r + 1], v[start : r + 1], window) for start, r in rows])
+        exact = torch.stack([attend_one(q[r], k[start : r + 1], v[start : r + 1], window, sinks) for start, r in rows])
         exact.backward(d_output.double())
         inputs = [each.to(device).requires_grad_() for each in inputs]
         with mock.patch.object(packed_attention, "WINDOW_QUERIES", 16):
-            output = attend_packed(*inputs, RowGroups.of_sizes(lengths, device), window, SCALE)
+            output = attend_packed(*inputs, RowGroups.of_sizes(lengths, device), window, SCALE, _on(device, sinks))
             output.backward(d_output.to(device))
         assert_rounded(output, exact.detach(), dtype)
         # Together, since with a window of one token the queries' and keys' gradients are exactly zero.
@@ -73,8 +80,10 @@ def check_paged(device, short):
     """Every slot that no sample has written holds a NaN."""
     dtype = short_dtype() if short else torch.float32
     requests = [(100, [1, 3, 2, 17, 9]), (5, [70, 16]), (32, [1])]
-    for seed, (heads, kv_heads, size, window) in enumerate([(4, 2, 16, None), (3, 1, 24, 20), (2, 2, 8, 1)]):
+    cases = [(4, 2, 16, None, False), (3, 1, 24, 20, False), (2, 2, 8, 1, False), (6, 2, 8, 50, True)]
+    for seed, (heads, kv_heads, size, window, has_sinks) in enumerate(cases):
         torch.manual_seed(seed)
+        sinks = torch.randn(heads) if has_sinks else None
         unused = random.Random(seed).sample(range(30), 30)
         cache = torch.full((2, 30 * BLOCK_TOKENS, kv_heads, size), torch.nan, dtype=dtype)
         blocks, spans, seen = [], [], []
@@ -93,11 +102,12 @@ def check_paged(device, short):
                 spans.append((*prompt_span, *own_span))
                 seen.append(torch.cat((prompt, own), 1).double())
         query = torch.randn(len(spans), heads, size).to(dtype)
-        exact = torch.stack([attend_one(q.double(), *each, window) for q, each in zip(query, seen, strict=True)])
+        exact = torch.stack([attend_one(q.double(), *each, window, sinks) for q, each in zip(query, seen, strict=True)])
         for most_keys in (10_000, 200) if device == "cpu" else (10_000,):
             pages = Pages(*(torch.tensor(each, dtype=torch.int32).to(device) for each in (blocks, spans)))
             with mock.patch.object(paged_attention, "MAX_GATHERED_KEYS", most_keys):
-                assert_rounded(attend_paged(query.to(device), *cache.to(device), pages, window, SCALE), exact, dtype)
+                attended = attend_paged(query.to(device), *cache.to(device), pages, window, SCALE, _on(device, sinks))
+            assert_rounded(attended, exact, dtype)
 
 
 @on_both_devices

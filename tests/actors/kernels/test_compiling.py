@@ -16,5 +16,5 @@ def test_every_kernel_compiles_for_sm_90_and_fits_its_shared_memory(tmp_path):
     assert done.returncode == 0, done.stderr
     shared = json.loads(done.stdout)
     products, attention = {"_contract", "_expand", "_accumulate", "_multiply"}, {"_forward", "_attend"}
-    assert shared.keys() == products | attention | {"_backward_queries", "_backward_keys"}
+    assert shared.keys() == products | attention | {"_backward_queries", "_backward_keys", "_scan"}
     assert max(shared.values()) <= H100_SHARED_BYTES

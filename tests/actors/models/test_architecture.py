@@ -1,21 +1,26 @@
 """Reading a configuration without transformers, and choosing a layout."""
 
+import copy
 import math
+from dataclasses import replace
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoConfig
 
 from pissa_serve.actors.formats.projection import select_projections
-from pissa_serve.actors.models.families import FAMILIES, read_architecture
+from pissa_serve.actors.models.families import FAMILIES, WITH_TOWERS, describe, read_architecture, read_decoder
 from pissa_serve.actors.models.geometry import local_sites
-from pissa_serve.actors.models.layouts import Place, resolve_layout
+from pissa_serve.actors.models.layouts import Place, resolve_layout, stage_layers
+from pissa_serve.actors.models.rope import Rope
+from pissa_serve.actors.models.transformers.discovery import discover_projections
 from pissa_serve.clients.errors import InvalidRequestError, LayoutError, ModelError
 from pissa_serve.clients.schemas.layout import LayoutOptions
 from pissa_serve.clients.schemas.lora import LoraSettings
 from tests.actors.models.checkpoints import Checkpoint
-from tests.tiny_models import tiny_model
+from tests.tiny_models import tiny_model, tiny_model_with_tower
 
 SIZES = {
     "vocab_size": 100,
@@ -33,25 +38,41 @@ def moe():
     return Checkpoint(tiny_model("qwen2_moe")).architecture
 
 
+def comparable(decoder):
+    """Rotary embeddings are equal if they rotate alike."""
+
+    def turned(rotary):
+        return rotary and Rope(rotary, "cpu").at(torch.tensor([1000]), torch.float32).cos.tolist()
+
+    layers = [
+        (vars(layer.mixer) | {"rotary": turned(layer.mixer.rotary)}, layer.feed_forward) for layer in decoder.layers
+    ]
+    return replace(decoder, layers=()), layers
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize(
     "extra",
-    [{}, {"rope_theta": 5e5, "rope_scaling": {"type": "linear", "factor": 2.0}, "use_sliding_window": True}],
+    [{}, {"rope_theta": 5e5, "rope_scaling": {"type": "yarn", "factor": 2.0}, "use_sliding_window": True}],
     ids=["bare", "older keys"],
 )
 def test_what_a_file_leaves_out_is_read_as_transformers_reads_it(family, extra):
-    fields = SIZES | extra | ({"num_experts": 4} if family.startswith("qwen") else {})
-    ours = FAMILIES[family].model_validate(fields | {"model_type": family})
-    theirs = AutoConfig.for_model(family, **fields)
-    assert ours.kv_heads == theirs.num_key_value_heads
-    assert ours.head_size == (getattr(theirs, "head_dim", None) or 16)
-    for name in ("rms_norm_eps", "max_position_embeddings", "tie_word_embeddings"):
-        assert getattr(ours, name) == getattr(theirs, name)
-    for name in ("rope_theta", "rope_type"):
-        assert ours.rope[name] == theirs.rope_parameters[name]
-    kinds = getattr(theirs, "layer_types", None) or ["sliding_attention"] * 32
-    window = getattr(theirs, "sliding_window", None)
-    assert [ours.window(layer) for layer in range(32)] == [window if k == "sliding_attention" else None for k in kinds]
+    """transformers writes every value out, and the comparisons with its models are made on such files."""
+    count = {"n_routed_experts": 64} if family in ("deepseek_v3", "glm4_moe") else {}
+    fields = SIZES | extra | count | ({"num_experts": 4} if family.startswith("qwen") else {})
+    if family == "phi3":
+        fields.pop("rope_scaling", None)
+    theirs = AutoConfig.for_model(family, **copy.deepcopy(fields)).to_dict()
+    assert comparable(read_decoder(fields | {"model_type": family})) == comparable(read_decoder(theirs))
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, *WITH_TOWERS])
+def test_projections_have_the_names_and_places_that_transformers_gives_them(family):
+    """Released artifacts of most families were made from transformers' names."""
+    checkpoint = Checkpoint(tiny_model_with_tower(family) if family in WITH_TOWERS else tiny_model(family))
+    ours = checkpoint.architecture.projections
+    assert set(ours[:-1]) == set(discover_projections(checkpoint.config, checkpoint.shapes))
+    assert [p.name for p in describe(checkpoint.config).projections] == [p.name for p in ours]
 
 
 @pytest.mark.parametrize(
@@ -75,16 +96,27 @@ def test_a_checkpoint_that_contradicts_its_configuration_is_refused(config, drop
         read_architecture(checkpoint.config | config, shapes)
 
 
-@pytest.mark.parametrize("config", [{"hidden_act": "gelu"}, {"rope_parameters": {"rope_type": "dynamic"}}], ids=str)
-def test_what_megatron_would_compute_differently_is_left_to_transformers(config):
-    checkpoint = Checkpoint(tiny_model("llama"))
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("llama", {"hidden_act": "gelu"}),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic"}}),
+        ("llama", {"partial_rotary_factor": 0.5}),
+        ("phi3", {"rope_scaling": {"type": "yarn"}}),
+        ("gemma3_text", {"final_logit_softcapping": 30.0}),
+        ("gemma3_text", {"use_bidirectional_attention": True}),
+    ],
+    ids=str,
+)
+def test_what_megatron_would_compute_differently_is_left_to_transformers(family, config):
+    checkpoint = Checkpoint(tiny_model(family))
     assert read_architecture(checkpoint.config | config, checkpoint.shapes) is None
 
 
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"tp": 3}, "TP=3 does not divide the model's 4 key-value heads.*: TP=4 PP=1 EP=1 ETP=4;"),
+        ({"tp": 3}, "TP=3 does not divide the model's 8 attention heads.*: TP=4 PP=1 EP=1 ETP=4;"),
         ({"ep": 5}, "EP=5 does not divide the model's 8 experts.*EP=4 ETP=1; TP=1 PP=1 EP=8"),
         ({"pp": 3}, "2 layers.*TP=1 PP=2"),
         ({"tp": 2, "ep": 4, "etp": 1, "ranks": 6}, "multiple of 4 ranks, not 6.*4 or 8"),
@@ -94,6 +126,21 @@ def test_what_megatron_would_compute_differently_is_left_to_transformers(config)
 def test_an_impossible_layout_names_the_nearest_valid_ones(moe, options, reason):
     with pytest.raises(LayoutError, match=reason):
         resolve_layout(LayoutOptions(**options), moe, 8)
+
+
+def test_ranks_share_a_key_value_head_whole_or_not_at_all():
+    config = SIZES | {"model_type": "llama", "num_attention_heads": 24, "num_key_value_heads": 4, "head_dim": 8}
+    architecture = describe(config | {"intermediate_size": 48})
+    assert resolve_layout(LayoutOptions(tp=12), architecture, 1).ranks == 12
+    with pytest.raises(LayoutError, match=r"TP=6 is neither a divisor nor a multiple of the model's 4 .*: TP=8 PP=1"):
+        resolve_layout(LayoutOptions(tp=6), architecture, 1)
+
+
+@given(stages=st.integers(1, 20), more=st.integers(0, 100))
+def test_stages_take_every_layer_once_and_differ_by_at_most_one(stages, more):
+    taken = [stage_layers(stages + more, stages, stage) for stage in range(stages)]
+    assert [layer for layers in taken for layer in layers] == list(range(stages + more))
+    assert len(taken[0]) - 1 <= min(map(len, taken)) == len(taken[-1])
 
 
 def test_a_dense_model_has_no_expert_layout():

@@ -1,8 +1,11 @@
 """Megatron's forward pass against transformers', for every family and layout."""
 
+import shutil
+
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
 from pissa_serve.actors.models.layouts import resolve_layout
@@ -40,8 +43,6 @@ def score(folder, layout):
 
 def score_with_transformers(folder, scratch):
     """The model as saved, then with the same factors merged into its checkpoint."""
-    from safetensors.torch import save_file
-
     checkpoint = Checkpoint(folder)
     for p, (a, b) in random_factors(checkpoint.architecture).items():
         update = 0.5 * (a.T @ b.T if p.stored.transposed else b @ a)
@@ -88,6 +89,18 @@ def test_experts_saved_fused(family, tmp_path):
 )
 def test_layouts(family, options, tmp_path):
     check(tiny_model(family), tmp_path, **options)
+
+
+@pytest.mark.parametrize(
+    ("family", "old", "new"),
+    [("llama", "model.embed_tokens", "lm_head"), ("qwen3_moe", "model.", "")],
+    ids=["only the head of a tied model", "no prefix"],
+)
+def test_other_names_that_transformers_loads(family, old, new, tmp_path):
+    folder = shutil.copytree(tiny_model(family), tmp_path / "source")
+    tensors = {name.replace(old, new): tensor.clone() for name, tensor in Checkpoint(folder).tensors.items()}
+    save_file(tensors, folder / "model.safetensors")
+    check(folder, tmp_path)
 
 
 def rope(kind, **settings):

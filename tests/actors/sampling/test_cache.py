@@ -7,6 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from pissa_serve.actors.kernels.pages import padded_rows
+from pissa_serve.actors.models.footprint import STATE_TOKENS
 from pissa_serve.actors.sampling.choosing import Choices
 from pissa_serve.clients.schemas.sampling import SampleRequest
 from tests.actors.sampling.test_sampling import sample
@@ -32,11 +33,15 @@ def several_requests(pool, alone=False):
     return [sample(pool, job)[0] for job in JOBS] if alone else sample(pool, *JOBS, steps=8), len(resumed)
 
 
-@pytest.mark.parametrize(("family", "layout"), [("mistral", {}), ("qwen3_moe", {"ep": 2})], ids=str)
-def test_samples_that_are_paused_for_room_end_as_if_they_had_not_been(family, layout, tmp_path):
+@pytest.mark.parametrize(
+    ("family", "layout", "tokens"),
+    [("mistral", {}, 160), ("qwen3_moe", {"ep": 2}, 160), ("qwen3_5_text", {}, 3 * STATE_TOKENS + 200)],
+    ids=str,
+)
+def test_samples_that_are_paused_for_room_end_as_if_they_had_not_been(family, layout, tokens, tmp_path):
     roomy, resumed = run_pool(tiny_model(family), tmp_path, several_requests, layout=layout)
     assert resumed == 0
-    short, resumed = run_pool(tiny_model(family), tmp_path, several_requests, layout=layout, cache_tokens=160)
+    short, resumed = run_pool(tiny_model(family), tmp_path, several_requests, layout=layout, cache_tokens=tokens)
     assert resumed > 0
     for result, expected in zip(short, roomy, strict=True):
         assert [each.tokens for each in result.samples] == [each.tokens for each in expected.samples]

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from pissa_serve.actors.kernels.pages import BLOCK_TOKENS, blocks_for
 from pissa_serve.actors.sampling.generation import Generation
 from pissa_serve.actors.sampling.orders import SampleWork
-from pissa_serve.actors.sampling.schedule import SCRATCH_BLOCK, Blocks, Schedule
+from pissa_serve.actors.sampling.schedule import SCRATCH_BLOCK, SCRATCH_STATE, Blocks, Schedule
 from pissa_serve.clients.schemas.sampling import SampleRequest
 
 
@@ -16,7 +16,7 @@ def generation(prompt, samples, tokens):
     return Generation(SampleWork("", None, request, 0), prompt + tokens, 0, lambda _, ids: len(ids) == 10 * ids[0])
 
 
-def step(schedule, max_rows):
+def step(schedule, max_rows, state_blocks=0):
     """Gives the number of tokens made."""
     schedule.start()
     made = 0
@@ -27,8 +27,11 @@ def step(schedule, max_rows):
         schedule.release(each)
     for each in schedule.generations:
         schedule.grow(each)
-    held = [b for g in schedule.generations for room in (g.prompt, *(s.held for s in g.samples)) for b in room.blocks]
-    assert len(set(held)) == len(held) == schedule.capacity - schedule.free
+    rooms = [room for g in schedule.generations for room in (g.prompt, *(s.held for s in g.samples)) if room.blocks]
+    held, states = [block for room in rooms for block in room.blocks], {room.state for room in rooms}
+    assert len(set(held)) == len(held) == schedule.capacity - schedule.free - state_blocks * len(rooms)
+    assert len(states) == len(rooms) and schedule.free >= 0
+    assert all(SCRATCH_STATE < state <= schedule.capacity // (1 + state_blocks) for state in states)
     assert all(SCRATCH_BLOCK < block <= schedule.capacity for block in held)
     assert sum(len(each.running) for each in schedule.generations) <= max_rows + len(schedule.generations)
     for each in list(schedule.generations):
@@ -46,14 +49,15 @@ def step(schedule, max_rows):
     requests=st.lists(st.tuples(*(st.integers(1, n) for n in (60, 80, 6, 70))), min_size=1, max_size=6),
     spare_tokens=st.integers(0, 200),
     max_rows=st.integers(1, 20),
+    state_blocks=st.sampled_from([0, 1, 3]),
 )
-def test_every_step_makes_a_token_and_no_block_has_two_holders(requests, spare_tokens, max_rows):
+def test_every_step_makes_a_token_and_no_block_has_two_holders(requests, spare_tokens, max_rows, state_blocks):
     cache_tokens = max(prompt + tokens for _, prompt, _, tokens in requests) + spare_tokens
-    schedule = Schedule(Blocks(), blocks_for(cache_tokens) + 1, max_rows)
+    schedule = Schedule(Blocks(state_blocks), blocks_for(cache_tokens) + 1 + 2 * state_blocks, max_rows)
     arrivals, now = [(time, generation(*shape)) for time, *shape in requests], 0
     while now <= 60 or schedule.generations:
         schedule.generations += [each for time, each in arrivals if time == now]
-        assert not schedule.generations or step(schedule, max_rows)
+        assert not schedule.generations or step(schedule, max_rows, state_blocks)
         now += 1
     assert schedule.free == schedule.capacity
     for _, each in arrivals:

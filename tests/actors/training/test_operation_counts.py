@@ -3,10 +3,12 @@
 The models have Qwen3-30B-A3B's kind of layer, at tiny widths. The kernels are launched but their bodies are skipped.
 """
 
+import contextlib
 import functools
 from unittest import mock
 
 import pytest
+import torch
 
 from pissa_serve.actors.adapters.flat_layout import FlatLayout
 from pissa_serve.actors.sampling.orders import SampleWork
@@ -14,9 +16,9 @@ from pissa_serve.actors.training.calls import BeginSave
 from pissa_serve.actors.training.orders import PassWork
 from pissa_serve.clients.schemas.columns import Columns
 from pissa_serve.clients.schemas.sampling import SampleRequest
-from tests.actors.training.pool import CROSS_ENTROPY, batch, run_pool, spec, succeeded
+from tests.actors.training.pool import CROSS_ENTROPY, batch, run_pool, run_pools, spec, succeeded
 from tests.second_device import card, count_work, run_on_second_device
-from tests.tiny_models import tiny_model
+from tests.tiny_models import FAMILIES, tiny_model
 
 NARROW = {"hidden_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 8}
 ON_A_CARD = {"run": run_on_second_device, "dtype": "bfloat16", "cache_tokens": 2**14}
@@ -101,6 +103,62 @@ def test_48_layers_of_128_experts(counts):
 def test_the_host_reads_the_card_only_in_layers_whose_experts_are_on_other_ranks(counts, work, experts, layout, reads):
     assert per_layer(counts, work, "reads", experts, 1, **layout) == reads
     assert per_layer(counts, work, "to_device", experts, 1, **layout) == 0
+
+
+def pass_and_token(pool):
+    """With one adapter and one sample, and with eight of each on a longer sequence among short ones."""
+    card.runs_kernels = False
+    names, counts = [f"{number}" for number in range(8)], {}
+    with mock.patch.object(pool.pissa, "prepare"), mock.patch.object(FlatLayout, "factors", return_value=()):
+        for name in names:
+            pool.create(name, spec("pissa", rank=2))
+            pool.freeze(name, f"frozen {name}")
+    for users, lengths in ((names[:1], (20,)), (names, (200, 3))):
+        works = [PassWork(name, Columns.of(batch(0, lengths)), CROSS_ENTROPY) for name in users]
+        request = SampleRequest(prompt=[1] * 10, num_samples=len(users), max_tokens=3, ignore_eos=True)
+        pool.sample([SampleWork(name, f"frozen {name}", request, 0) for name in users], 1)
+        with inside_layers(pool.stage) as counts["token", len(users)]:
+            pool.sample([], 1)
+        with inside_layers(pool.stage) as counts["pass", len(users)]:
+            assert all(map(succeeded, pool.run(works, True)))
+    return counts
+
+
+@contextlib.contextmanager
+def inside_layers(stage):
+    """Gives a list with the work of each forward call of the stage, and of each backward pass through it."""
+    counted, forward, backward = [], stage.forward, torch.Tensor.backward
+
+    def counting(function):
+        def call(*args):
+            with count_work() as work:
+                result = function(*args)
+            counted.append(work)
+            return result
+
+        return call
+
+    with (
+        mock.patch.object(stage, "forward", counting(forward)),
+        mock.patch.object(torch.Tensor, "backward", counting(backward)),
+    ):
+        yield counted
+
+
+@pytest.fixture(scope="module")
+def counts_by_family(tmp_path_factory):
+    models, scratch = map(tiny_model, FAMILIES), tmp_path_factory.mktemp("families")
+    return dict(zip(FAMILIES, run_pools(models, scratch, pass_and_token, **ON_A_CARD), strict=True))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_familys_layers_keep_to_the_budgets(family, counts_by_family):
+    """The budgets of 48 layers, for two."""
+    for kind, budget in (("pass", 25_000), ("token", 8_000)):
+        one, eight = (counts_by_family[family][kind, adapters] for adapters in (1, 8))
+        assert sum(each.operations.total() for each in eight) == sum(each.operations.total() for each in one)
+        assert 0 < sum(each.operations.total() for each in eight) < budget * 2 / 48
+        assert not any(each.reads or each.to_device for each in eight)
 
 
 def test_pissas_operands_are_made_once_a_step(counts):

@@ -4,11 +4,12 @@ import pytest
 import torch
 
 from pissa_serve.actors.adapters.spec import FromCheckpoint
+from pissa_serve.actors.models.geometry import local_sites
 from pissa_serve.clients.errors import InvalidRequestError
 from pissa_serve.clients.schemas.pools import Budgets
 from tests.actors.sampling.test_sampling import sample
 from tests.actors.training.oracle import joined
-from tests.actors.training.pool import assert_near, batch, describe, run_pool, spec
+from tests.actors.training.pool import assert_near, batch, describe, run_pool, run_pools, spec
 from tests.second_device import card, run_on_second_device
 from tests.tiny_models import tiny_model
 
@@ -61,6 +62,30 @@ def test_starting_training_swapping_saving_and_sampling_equal_a_cpus(family, con
     assert samples[0].prompt_logprobs[1:] == pytest.approx(cpu_samples[0].prompt_logprobs[1:], abs=2e-5)
 
 
+def train_and_sample(pool):
+    pool.create("a", spec(rank=2))
+    for seed in (1, 2):
+        pool.train("a", batch(seed, (70, 2) if seed == 2 else (3,)))
+    pool.freeze("a", "frozen")
+    [drawn] = sample(pool, ("frozen", {"num_samples": 2, "max_tokens": 3, "ignore_eos": True}))
+    return pool.state("a"), [logprob for each in drawn.samples for logprob in each.logprobs]
+
+
+def test_the_delta_net_sinks_and_latent_attention_equal_a_cpus(tmp_path):
+    two_heads = SMALL | {"num_attention_heads": 2, "hidden_size": 32}
+    delta_net = {"layer_types": ["linear_attention"], "linear_num_key_heads": 1, "linear_num_value_heads": 2}
+    sigmoid = {"n_routed_experts": 4, "n_group": 2, "topk_group": 1, "num_experts_per_tok": 1}
+    models = [
+        tiny_model("qwen3_5_text", **two_heads | delta_net),
+        tiny_model("gpt_oss", **two_heads, num_local_experts=2),
+        tiny_model("deepseek_v3", **two_heads | sigmoid, first_k_dense_replace=0),
+    ]
+    on_card = run_pools(models, tmp_path, train_and_sample, run=run_on_second_device, cache_tokens=2048)
+    for (state, logprobs), expected in zip(on_card, run_pools(models, tmp_path, train_and_sample), strict=True):
+        assert_near(state, expected[0], 1e-4)
+        assert logprobs == pytest.approx(expected[1], abs=2e-5)
+
+
 def budgets_on_cards(pool):
     from pissa_serve.actors.training.budgets import choose_budgets
     from pissa_serve.actors.training.orders import TrainerSettings
@@ -107,21 +132,19 @@ def modules_chosen(model, layout):
     from pissa_serve.actors.models.megatron import build
     from pissa_serve.actors.models.megatron.process_groups import join
 
-    config, groups = describe(model)[1].config, join(layout)
+    architecture, groups = describe(model)[1], join(layout)
+
+    def first_linear(kernels):
+        gpt = build.build_gpt(architecture, local_sites(architecture, groups.place), groups, torch.float32, kernels)
+        return gpt.decoder.layers[0].feed_forward.gate_up.product
+
     te.HAVE_TE = False
     with pytest.raises(InvalidRequestError, match="not installed"):
-        build.build_gpt(config, groups, torch.float32, "transformer-engine")
-    te.HAVE_TE, own = True, build._Modules()
-    for name, module in (
-        ("TENorm", own.norm),
-        ("TEColumnParallelLinear", own.column),
-        ("TERowParallelLinear", own.row),
-    ):
-        setattr(te, name, type(name, (module,), {}))
-    layers = [
-        build.build_gpt(config, groups, torch.float32, k).decoder.layers[0] for k in ("torch", "transformer-engine")
-    ]
-    return [(type(each.mlp.linear_fc1).__name__, each.mlp.linear_fc1.weight.is_cuda) for each in layers]
+        first_linear("transformer-engine")
+    te.HAVE_TE, te.TENorm = True, build.RMSNorm
+    for module in (build.ColumnParallelLinear, build.RowParallelLinear):
+        setattr(te, f"TE{module.__name__}", type(f"TE{module.__name__}", (module,), {}))
+    return [(type(each).__name__, each.weight.is_cuda) for each in map(first_linear, ("torch", "transformer-engine"))]
 
 
 def test_transformer_engine_is_chosen_by_the_setting_alone_and_built_on_the_card():
