@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any
@@ -16,7 +17,8 @@ from pissa_serve.actors.formats.peft_layout import (
     factor_key,
     mixtral_path,
 )
-from pissa_serve.actors.formats.projection import HEAD, Projection
+from pissa_serve.actors.formats.peft_names import FlippedExpert, module_path
+from pissa_serve.actors.formats.projection import MIXTRAL_NAMES, Projection
 from pissa_serve.actors.formats.source import MAX_CONFIG_BYTES
 from pissa_serve.actors.formats.tensor_files import FLOAT_CODES, TensorEntry, read_header
 from pissa_serve.actors.models.stage import Outline
@@ -53,6 +55,12 @@ class _Config(BaseModel):
     use_rslora: bool = False
     rank_pattern: dict[str, Positive] | None = None
     alpha_pattern: dict[str, Positive] | None = None
+    target_parameters: list[str] | None = None
+
+    def may_adapt(self, parameter: str) -> bool:
+        return not self.target_parameters or any(
+            f".{parameter}".endswith(f".{name}") for name in self.target_parameters
+        )
 
     def scale(self, module: str) -> float:
         rank = _lookup(self.rank_pattern, module, self.r)
@@ -67,6 +75,8 @@ class _Found:
     experts: int = 0
     """How many experts share the two tensors, where they are fused."""
     first_output: int = 0
+    flipped: bool = False
+    """Whether lora_A holds Bᵀ, and lora_B holds Aᵀ."""
 
 
 @dataclass(frozen=True)
@@ -86,10 +96,14 @@ class PeftAdapter:
         if found := self.found.get(projection.name):
             expert = (projection.expert or 0) if found.experts else 0
             rows = slice(found.first_output, found.first_output + projection.out_features)
-            a[: found.rank] = reader.read(
-                factor_key(found.path, "A"), (slice(expert * found.rank, (expert + 1) * found.rank),)
-            )
-            b[:, : found.rank] = reader.read(factor_key(found.path, "B"), (rows,))[:, expert :: found.experts or 1]
+            components, columns = slice(expert * found.rank, (expert + 1) * found.rank), found.experts or 1
+            key_a, key_b = factor_key(found.path, "A"), factor_key(found.path, "B")
+            if found.flipped:
+                a[: found.rank] = reader.read(key_b)[:, expert::columns].T
+                b[:, : found.rank] = reader.read(key_a, (components, rows)).T
+            else:
+                a[: found.rank] = reader.read(key_a, (components,))
+                b[:, : found.rank] = reader.read(key_b, (rows,))[:, expert::columns]
             if not (a.isfinite().all() and b.isfinite().all()):
                 raise ArtifactError(f"The adapter of {projection.name} holds NaN or infinite values.")
             b *= found.scale / self.settings.scale
@@ -106,10 +120,14 @@ def read_peft_adapter(store: ObjectStore, architecture: Outline, base: SourceRec
     _check_base(store, fields, base)
     try:
         config = _Config.model_validate(fields)
-        found = {p.name: each for p in architecture.projections if (each := _find(p, architecture, entries, config))}
+        experts = Counter(_expert_kind(p) for p in architecture.projections if p.expert is not None)
+        every = {p.name: _find(p, experts, entries, config) for p in architecture.projections}
+        found = {name: each for name, each in every.items() if each}
         # PEFT saves a copy of the base's head beside an adapter on it.
         known = {factor_key(each.path, factor) for each in found.values() for factor in "AB"}
-        if (unknown := entries.keys() - known - {f"{KEY_PREFIX}{HEAD}.base_layer.weight"}) or not found:
+        head = module_path(architecture.projections[-1])
+        known |= {f"{KEY_PREFIX}{head}.base_layer.{name}" for name in ("weight", "bias")}
+        if (unknown := entries.keys() - known) or not found:
             raise ArtifactError(f"{min(unknown, default=ADAPTER_WEIGHTS)[:200]} fits no projection of {base.model}.")
         return PeftAdapter(_settings([p for p in architecture.projections if p.name in found], found), entries, found)
     except ValidationError as error:
@@ -145,28 +163,43 @@ def _check_base(store: ObjectStore, fields: Mapping[str, Any], base: SourceRecor
         )
 
 
-def _find(p: Projection, architecture: Outline, entries: Mapping[str, TensorEntry], config: _Config) -> _Found | None:
-    def rank_at(path: str, outputs: int, experts: int = 1) -> int:
+def _expert_kind(p: Projection) -> tuple[str, str]:
+    """Its block of experts, and its target."""
+    return p.name.rsplit(".", 2)[0], p.target
+
+
+def _find(
+    p: Projection, experts: Mapping[tuple[str, str], int], entries: Mapping[str, TensorEntry], config: _Config
+) -> _Found | None:
+    """`experts` says how many there are of each `_expert_kind`."""
+
+    def rank_at(path: str, inputs: int, outputs: int, count: int = 1) -> int:
         a, b = entries.get(factor_key(path, "A")), entries.get(factor_key(path, "B"))
         if not (a and b and a.shape and {a.dtype, b.dtype} <= set(FLOAT_CODES.values())):
             return 0
-        fits = (a.shape, b.shape) == ((a.shape[0], p.in_features), (outputs, a.shape[0])) and a.shape[0] % experts == 0
-        return a.shape[0] // experts if fits else 0
+        fits = (a.shape, b.shape) == ((a.shape[0], inputs), (outputs, a.shape[0])) and a.shape[0] % count == 0
+        return a.shape[0] // count if fits else 0
 
-    for path in (p.name,) if p.expert is None else (p.name, mixtral_path(p)):
-        if rank := rank_at(path, p.out_features):
+    paths = [module_path(p)]
+    if p.expert is not None:
+        paths += [p.stored.tensor.removesuffix(".weight"), *([mixtral_path(p)] if p.target in MIXTRAL_NAMES else [])]
+    for path in paths:
+        if rank := rank_at(path, p.in_features, p.out_features):
             return _Found(path, rank, config.scale(path))
     if p.expert is None:
         return None
-    # Fused: PEFT wraps the module once for each parameter, and only the shapes tell which wrapper is whose.
-    block, count = p.name.rsplit(".", 2)[0], architecture.num_experts
-    parameter, parts = ("down_proj", 1) if p.target == "down_proj" else ("gate_up_proj", 2)
-    for path in (block, f"{block}.base_layer"):
-        if rank := rank_at(path, parts * p.out_features, count):
-            return _Found(
-                path, rank, config.scale(f"{block}.{parameter}"), count, p.out_features * (p.target == "up_proj")
-            )
-    return None
+    # Fused: PEFT wraps the module once for each parameter, the first one innermost.
+    block, count, flipped = _expert_kind(p)[0], experts[_expert_kind(p)], isinstance(p, FlippedExpert)
+    paired = p.target in ("gate_proj", "up_proj") and (block, "gate_proj") in experts
+    parameter, outputs = ("gate_up_proj", 2 * p.out_features) if paired else (p.target, p.out_features)
+    inner = f"{block}.base_layer"
+    path = inner if parameter != "down_proj" and factor_key(inner, "A") in entries else block
+    features = (outputs, p.in_features) if flipped else (p.in_features, outputs)
+    # Where gate and up together are as wide as down, shapes do not tell whose a single wrapper is.
+    if not (rank := rank_at(path, *features, count)) or not config.may_adapt(f"{block}.{parameter}"):
+        return None
+    first_output = p.out_features * (paired and p.target == "up_proj")
+    return _Found(path, rank, config.scale(f"{block}.{parameter}"), count, first_output, flipped)
 
 
 def _settings(adapted: list[Projection], found: Mapping[str, _Found]) -> LoraSettings:

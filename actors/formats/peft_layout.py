@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from pissa_serve.actors.formats.peft_names import FlippedExpert, module_path
 from pissa_serve.actors.formats.projection import MIXTRAL_NAMES, Projection, select_projections
 from pissa_serve.actors.formats.source import ModelSource
 from pissa_serve.actors.formats.tensor_files import FLOAT_CODES, TensorSpec
@@ -20,8 +21,6 @@ ADAPTER_WEIGHTS = "adapter_model.safetensors"
 # PEFT reads per-expert keys through transformers' rule for per-expert checkpoints. These families have that rule even
 # where the checkpoint at hand is fused.
 _RELEASED_PER_EXPERT = ("mixtral", "qwen2_moe", "qwen3_moe")
-# Their experts are [in, out] without the `is_transposed` mark that PEFT goes by.
-_SILENTLY_TRANSPOSED = ("llama4", "llama4_text")
 
 Grid = tuple[tuple[Projection, ...], ...]
 """[expert][part]: the projections that make one fused parameter, such as every expert's gate and up."""
@@ -91,7 +90,7 @@ def peft_layout(
     adapted = frozenset(p.name for p in chosen)
     expert_format = _choose_format(source, projections, chosen, expert_format)
     dense = [p for p in chosen if p.expert is None]
-    modules = [PeftModule(p.name, ((p,),), settings.rank * rank_multiple) for p in dense]
+    modules = [PeftModule(module_path(p), ((p,),), settings.rank * rank_multiple) for p in dense]
     target_modules = dict.fromkeys(_module_targets(source, projections, dense), settings.rank * rank_multiple)
     parameters: dict[str, int] = {}
     for block, grids in _expert_grids(projections).items():
@@ -106,7 +105,7 @@ def peft_layout(
             parameters[f"{block}.{name}"] = rank * len(grid[0])
             if expert_format == "fused":
                 path = block + ".base_layer" * (len(ordered) - depth)
-                modules.append(PeftModule(path, grid, rank, source.model_type in _SILENTLY_TRANSPOSED))
+                modules.append(PeftModule(path, grid, rank, isinstance(grid[0][0], FlippedExpert)))
             else:
                 modules += [PeftModule(_expert_path(source, p), ((p,),), rank) for row in grid for p in row]
     # One scale holds throughout, as vLLM assumes. rsLoRA becomes a larger alpha, which every reader understands.
@@ -158,7 +157,9 @@ def _module_targets(source: ModelSource, projections: Sequence[Projection], dens
     # Towers and extra heads have no projections, only tensors.
     weights = (name.removesuffix(".weight") for name in source.tensors if name not in tensors)
     ambiguous.update(name.rpartition(".")[2] for name in weights)
-    return (p.name if p.target in ambiguous or p.target.isdigit() else p.target for p in dense)
+    plain = (p for p in dense if module_path(p) == p.name)
+    short = {p.name: p.target for p in plain if p.target not in ambiguous and not p.target.isdigit()}
+    return (short.get(p.name, module_path(p)) for p in dense)
 
 
 def _expert_grids(projections: Sequence[Projection]) -> dict[str, dict[str, Grid]]:

@@ -20,7 +20,7 @@ def causal_class(config: Mapping[str, Any]) -> tuple[Any, Any]:
     # A configuration can name attention or expert kernels, which transformers would fetch from the Hub and run.
     plain = {key: value for key, value in config.items() if not key.endswith("_implementation")}
     try:
-        parsed = config_class.from_dict(plain)
+        parsed = config_class.from_dict(config_class._decode_special_floats(plain))  # how JSON holds an infinity
     except Exception as error:
         raise ModelError(f"transformers refuses this config.json: {error}") from None
     model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[config_class]
