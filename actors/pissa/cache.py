@@ -14,6 +14,7 @@ from pissa_serve.actors.formats.projection import Projection
 from pissa_serve.actors.formats.shared_fingerprint import shared_fingerprint
 from pissa_serve.actors.formats.source import ModelSource
 from pissa_serve.actors.formats.tensor_reader import TensorReader
+from pissa_serve.actors.models.architecture import Architecture
 from pissa_serve.actors.models.stage import Stage
 from pissa_serve.actors.pissa.decompose import Decomposer
 from pissa_serve.actors.pissa.tasks import Task, plan_tasks
@@ -75,7 +76,8 @@ class PissaCache:
     def _solve(self, projections: Sequence[Projection], request: InitRequest) -> None:
         """Replicas share out the work, and then hand each other their slices."""
         groups = self._stage.groups
-        planned = plan_tasks(projections, request, self._source, self._stage.architecture, groups.place.layout)
+        sharded = self._stage.architecture if isinstance(self._stage.architecture, Architecture) else None
+        planned = plan_tasks(projections, request, self._source, sharded, groups.place.layout)
         tasks = [task for task in planned if task.projections[0].name in self._shards]
         for task in tasks:
             if groups.place.rank in task.team:

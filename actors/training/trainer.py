@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any, TypeVar
 
-import torch
-
 from pissa_serve.actors.adapters.creation import Creator
 from pissa_serve.actors.adapters.ledger import Ledger
 from pissa_serve.actors.adapters.optimizer import adam_step, drop_gradient
@@ -21,13 +19,13 @@ from pissa_serve.actors.formats.source import ModelSource
 from pissa_serve.actors.formats.tensor_reader import TensorReader
 from pissa_serve.actors.models.architecture import Architecture
 from pissa_serve.actors.models.megatron.process_groups import join
-from pissa_serve.actors.models.megatron.stage import Stage
+from pissa_serve.actors.models.transformers.outline import WholeModel
 from pissa_serve.actors.pissa.cache import PissaCache
-from pissa_serve.actors.sampling.paged import PagedCache
 from pissa_serve.actors.sampling.sampler import SamplingEngine
 from pissa_serve.actors.sampling.stopping import StopRules
 from pissa_serve.actors.storage.store import open_store
 from pissa_serve.actors.training import calls
+from pissa_serve.actors.training.bases import load_base
 from pissa_serve.actors.training.budgets import choose_budgets
 from pissa_serve.actors.training.calls import News, Passed, Reply
 from pissa_serve.actors.training.orders import PassWork, StoreStatus, TrainerSettings
@@ -45,11 +43,11 @@ class Trainer:
     must be rebuilt. A pool calls only `handle`. The other methods serve a caller in the same process.
     """
 
-    def __init__(self, source: ModelSource, architecture: Architecture, settings: TrainerSettings) -> None:
+    def __init__(self, source: ModelSource, architecture: Architecture | WholeModel, settings: TrainerSettings) -> None:
         self._mixing = settings.mixing
         self._groups = groups = join(settings.layout)
-        weights, dtype = TensorReader(source.files, source.tensors), getattr(torch, settings.dtype)
-        self.stage = Stage(architecture, groups, weights, dtype, kernels=settings.kernels, recompute=settings.recompute)
+        weights = TensorReader(source.files, source.tensors)
+        self.stage, new_cache = load_base(source, architecture, groups, weights, settings)
         self.base = source.record(shared_fingerprint(weights))
         self.budgets = budgets = choose_budgets(self.stage, settings)
         self._transfers = transfers = Transfers(groups.device)
@@ -58,7 +56,7 @@ class Trainer:
         self.pissa = PissaCache(self.stage, source, weights, self.base.fingerprint)
         self._creator = Creator(self.stage, self.base, self.store, self.pissa, transfers)
         self._saver = Saver(groups, self.base, transfers)
-        cache = PagedCache(self.stage, budgets.cache_tokens)
+        cache = new_cache(budgets.cache_tokens)
         self._sampler = SamplingEngine(self.stage, cache, self.store, StopRules(source), settings.for_sampler(budgets))
         if groups.device.type == "cpu":
             keep_freed_memory()

@@ -1,4 +1,4 @@
-"""Checks a pool's settings against its model. No torch, no Ray."""
+"""Checks a pool's settings against its model. No Ray, and no torch for a Megatron family."""
 
 from dataclasses import dataclass
 
@@ -6,10 +6,10 @@ from pissa_serve.actors.formats.projection import HEAD
 from pissa_serve.actors.formats.residuals import refuse_residual
 from pissa_serve.actors.formats.source import ModelSource, resolve_source
 from pissa_serve.actors.models.architecture import Architecture
-from pissa_serve.actors.models.families import FAMILIES, read_architecture
+from pissa_serve.actors.models.families import read_architecture
 from pissa_serve.actors.models.layouts import resolve_layout
+from pissa_serve.actors.models.transformers.outline import WholeModel, read_whole_model
 from pissa_serve.actors.training.orders import TrainerSettings
-from pissa_serve.clients.errors import ModelError
 from pissa_serve.clients.schemas.layout import Layout
 from pissa_serve.clients.schemas.pools import BaseFacts, PoolRequest
 
@@ -23,20 +23,20 @@ class PoolPlan:
     """With nothing left open but the budgets that the ranks choose."""
     facts: BaseFacts
     source: ModelSource
-    architecture: Architecture
+    architecture: Architecture | WholeModel
 
 
 def plan_pool(request: PoolRequest) -> PoolPlan:
     """Unless told otherwise a pool takes the fewest ranks that its layout allows, leaving the rest to init jobs."""
     source = resolve_source(request.model, request.revision)
     refuse_residual(source)
-    if (architecture := read_architecture(source.config, source.shapes)) is None:
-        raise ModelError(
-            f"{request.model} ({source.model_type}) can be initialized but not trained. "
-            f"Pools run these families: {', '.join(FAMILIES)}."
-        )
-    layout = resolve_layout(request, architecture, 1)
+    sharded = read_architecture(source.config, source.shapes)
+    architecture = sharded or read_whole_model(source.config, source.shapes)
     context = source.config.get("max_position_embeddings")
+    if isinstance(architecture, WholeModel):
+        architecture.check(request)
+        context = architecture.context
+    layout = resolve_layout(request, sharded, 1)
     longest = context if isinstance(context, int) and 0 < context < DEFAULT_SEQUENCE_TOKENS else DEFAULT_SEQUENCE_TOKENS
     filled = {
         "model": source.name,
