@@ -18,4 +18,4 @@ def last_rows(rows: Tensor, count: int, ends: Tensor, positions: Tensor) -> Tens
     last = (ends - 1).long()
     exists = back <= positions.index_select(0, last)[:, None]
     chosen = rows.index_select(0, (last[:, None] - back).clamp(min=0).flatten())
-    return chosen.unflatten(0, exists.shape).where(exists[:, :, None], 0)
+    return chosen.view(*exists.shape, rows.shape[1]).where(exists[:, :, None], 0)

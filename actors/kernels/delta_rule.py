@@ -46,7 +46,7 @@ class Chunks:
     def spread(self, rows: Tensor) -> Tensor:
         """[tokens, heads, n] gives [chunks, heads, chunk's tokens, n], with zeros for padding."""
         padded = rows.new_zeros(self.count * CHUNK_TOKENS, *rows.shape[1:]).index_copy(0, self._places, rows)
-        return padded.unflatten(0, (self.count, CHUNK_TOKENS)).transpose(1, 2).contiguous()
+        return padded.view(self.count, CHUNK_TOKENS, *rows.shape[1:]).transpose(1, 2).contiguous()
 
     def collect(self, chunks: Tensor) -> Tensor:
         return chunks.transpose(1, 2).flatten(0, 1).index_select(0, self._places)

@@ -51,7 +51,8 @@ class Decode:
     states: Tensor
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: int, scoring: Scoring) -> Tensor:
-        return attend_paged(query, *self.arena.write(layer, self.slots, key, value), self.pages, *scoring)
+        keys, values = self.arena.write(layer, self.slots, key, value)
+        return attend_paged(query, keys, values, self.pages, *scoring)
 
     def convolve(self, rows: Tensor, taps: Tensor, layer: int) -> Tensor:
         kept = self.arena.states[layer][0]

@@ -43,6 +43,7 @@ FAMILIES: dict[str, type[DecoderConfig]] = {
     "qwen3_next": Qwen3Next,
     "smollm3": SmolLm3,
 }
+ALIASES = {"kimi_k2": "deepseek_v3"}
 WITH_TOWERS: dict[str, type[DecoderConfig]] = {"gemma3": Gemma3WithTower, "qwen3_5": Qwen35, "qwen3_5_moe": Qwen35Moe}
 """Their `text_config` describes the decoder. The tower is never run."""
 
@@ -50,18 +51,18 @@ WITH_TOWERS: dict[str, type[DecoderConfig]] = {"gemma3": Gemma3WithTower, "qwen3
 def read_architecture(config: Mapping[str, Any], shapes: Shapes) -> Architecture | None:
     """Describe a checkpoint for Megatron, or give None where only transformers can build the model."""
     decoder = read_decoder(config)
-    return decoder and locate_tensors(decoder, shapes)
+    return locate_tensors(decoder, shapes) if decoder else None
 
 
 def describe(config: Mapping[str, Any]) -> Architecture | None:
     """`read_architecture` from the configuration alone, for a checkpoint that has the usual names."""
     decoder = read_decoder(config)
-    return decoder and locate_tensors(decoder, None)
+    return locate_tensors(decoder, None) if decoder else None
 
 
 def read_decoder(config: Mapping[str, Any]) -> Decoder | None:
     model_type = str(config.get("model_type"))
-    family, fields = FAMILIES.get(model_type), dict(config)
+    family, fields = FAMILIES.get(ALIASES.get(model_type, model_type)), dict(config)
     if model_type in WITH_TOWERS and isinstance(config.get("text_config"), dict):
         family, fields = WITH_TOWERS[model_type], dict(config["text_config"])
         if config.get("tie_word_embeddings"):

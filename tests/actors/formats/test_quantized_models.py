@@ -102,8 +102,8 @@ def train_from_pissa(pool):
 
 @pytest.mark.parametrize(
     ("family", "scheme", "layout"),
-    [("qwen3_moe", Int4(), {"ep": 2}), ("llama", RAGGED, {"tp": 2})],
-    ids=["INT4", "FP8"],
+    [("qwen3_moe", Int4(), {"ep": 2}), ("llama", RAGGED, {"tp": 2}), ("gpt_oss", Mxfp4(), {"etp": 2})],
+    ids=["INT4", "FP8", "MXFP4"],
 )
 def test_training_and_its_merged_export_equal_those_on_the_twin(tmp_path, family, scheme, layout):
     results = []

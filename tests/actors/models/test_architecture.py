@@ -143,6 +143,12 @@ def test_stages_take_every_layer_once_and_differ_by_at_most_one(stages, more):
     assert len(taken[0]) - 1 <= min(map(len, taken)) == len(taken[-1])
 
 
+def test_kimi_k2_is_a_deepseek_v3():
+    checkpoint = Checkpoint(tiny_model("deepseek_v3"))
+    renamed = read_architecture(checkpoint.config | {"model_type": "kimi_k2"}, checkpoint.shapes)
+    assert renamed.projections == checkpoint.architecture.projections
+
+
 def test_a_dense_model_has_no_expert_layout():
     with pytest.raises(LayoutError, match=r"no experts.*TP=2 PP=1"):
         resolve_layout(LayoutOptions(tp=2, ep=2), Checkpoint(tiny_model("llama")).architecture, 8)

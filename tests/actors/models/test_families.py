@@ -4,7 +4,6 @@ All models of one layout run in one group of ranks, one after the other.
 """
 
 import functools
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -123,19 +122,16 @@ def assert_trained_alike(oracle, seen, name):
 def test_a_family_trains_samples_and_exports_like_its_oracles(case, outcome_of, tmp_path):
     """The oracles take each sequence alone, and never use a cache."""
     folder, seen = model_of(case), outcome_of(case)
-    lora, pissa = PeftOracle(folder, seen.starts["lora"]), ModelOracle(folder, seen.starts["pissa"], 2.0)
-    assert_trained_alike(lora, seen, "lora")
-    assert_trained_alike(pissa, seen, "pissa")
-    torch.set_grad_enabled(False)
-    try:
-        for prompt, sample in seen.samples:
-            ids = [*prompt, *sample.tokens]
-            expected = pissa.logprobs([Datum(tokens=ids[:-1], targets=ids[1:])])[len(prompt) - 1 :]
-            assert sample.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
-        if case in ONE_RANK:
-            assert_exports_load(folder, seen, lora, pissa, tmp_path)
-    finally:
-        torch.set_grad_enabled(True)
+    assert_trained_alike(PeftOracle(folder, seen.starts["lora"]), seen, "lora")
+    assert_trained_alike(ModelOracle(folder, seen.starts["pissa"], 2.0), seen, "pissa")
+    lora = ModelOracle(folder, read_state(seen.checkpoints["lora"]), 1.0)
+    pissa = ModelOracle(folder, read_state(seen.checkpoints["pissa"]), 2.0)
+    for prompt, sample in seen.samples:
+        ids = [*prompt, *sample.tokens]
+        expected = pissa.logprobs([Datum(tokens=ids[:-1], targets=ids[1:])])[len(prompt) - 1 :]
+        assert sample.logprobs == pytest.approx(expected.tolist(), abs=2e-5)
+    if case in ONE_RANK:
+        assert_exports_load(folder, seen, lora, pissa, tmp_path)
 
 
 def assert_exports_load(folder, seen, lora, pissa, scratch):
@@ -143,7 +139,7 @@ def assert_exports_load(folder, seen, lora, pissa, scratch):
     export_peft(seen.checkpoints["pissa"], source, architecture, str(scratch / "peft"))
     export_merged(seen.checkpoints["lora"], source, architecture, str(scratch / "merged"))
     adapted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(folder), scratch / "peft")
-    merged = AutoModelForCausalLM.from_pretrained(Path(scratch, "merged"))
+    merged = AutoModelForCausalLM.from_pretrained(scratch / "merged")
     for model, oracle in ((adapted, pissa), (merged, lora)):
         data = batch(9, (12,))
         torch.testing.assert_close(logprobs_of(model, data), oracle.logprobs(data), rtol=0, atol=1e-4)
