@@ -80,8 +80,9 @@ def delta_step_(tokens: DeltaTokens, states: Tensor) -> Tensor:
 
 
 def _in_chunks(tokens: DeltaTokens, chunks: Chunks, last_states: bool) -> tuple[Tensor, Tensor]:
-    scalars = tokens.decay[..., None], tokens.strength[..., None].float()
-    query, key, value, decay, strength = map(chunks.spread, (*_unit_vectors(tokens), tokens.value.float(), *scalars))
+    columns = *_unit_vectors(tokens), tokens.value, tokens.decay[..., None], tokens.strength[..., None]
+    in_chunks = chunks.spread(torch.cat([each.float() for each in columns], 2))
+    query, key, value, decay, strength = in_chunks.split([each.shape[2] for each in columns], 3)
     decayed = decay.cumsum(2)
     since_start = decayed.exp()
     # How much of what token j wrote is left at token i. Above the diagonal the exponent would overflow.
@@ -104,8 +105,8 @@ def _in_chunks(tokens: DeltaTokens, chunks: Chunks, last_states: bool) -> tuple[
 
 def _unit_vectors(tokens: DeltaTokens) -> tuple[Tensor, Tensor]:
     """In fp32. The query is also divided by the root of its size, as in attention."""
-    query, key = tokens.query.float(), tokens.key.float()
-    query, key = (each * (each.square().sum(2, keepdim=True) + 1e-6).rsqrt() for each in (query, key))
+    both = torch.stack((tokens.query, tokens.key)).float()
+    query, key = (both * (both.square().sum(3, keepdim=True) + 1e-6).rsqrt()).unbind()
     return query * query.shape[2] ** -0.5, key
 
 

@@ -8,7 +8,6 @@ import functools
 from unittest import mock
 
 import pytest
-import torch
 
 from pissa_serve.actors.adapters.flat_layout import FlatLayout
 from pissa_serve.actors.sampling.orders import SampleWork
@@ -107,58 +106,58 @@ def test_the_host_reads_the_card_only_in_layers_whose_experts_are_on_other_ranks
 
 def pass_and_token(pool):
     """With one adapter and one sample, and with eight of each on a longer sequence among short ones."""
+    from pissa_serve.actors.training import passes
+
     card.runs_kernels = False
     names, counts = [f"{number}" for number in range(8)], {}
     with mock.patch.object(pool.pissa, "prepare"), mock.patch.object(FlatLayout, "factors", return_value=()):
         for name in names:
             pool.create(name, spec("pissa", rank=2))
             pool.freeze(name, f"frozen {name}")
-    for users, lengths in ((names[:1], (20,)), (names, (200, 3))):
+    for users, lengths in ((names[:1], (70,)), (names, (200, 3))):
         works = [PassWork(name, Columns.of(batch(0, lengths)), CROSS_ENTROPY) for name in users]
         request = SampleRequest(prompt=[1] * 10, num_samples=len(users), max_tokens=3, ignore_eos=True)
         pool.sample([SampleWork(name, f"frozen {name}", request, 0) for name in users], 1)
-        with inside_layers(pool.stage) as counts["token", len(users)]:
+        with work_within(pool.stage, "forward") as counts["token", len(users)]:
             pool.sample([], 1)
-        with inside_layers(pool.stage) as counts["pass", len(users)]:
+        with work_within(passes, "run_forward_backward") as counts["pass", len(users)]:
             assert all(map(succeeded, pool.run(works, True)))
-    return counts
+    return counts, pool.stage.architecture.num_layers
 
 
 @contextlib.contextmanager
-def inside_layers(stage):
-    """Gives a list with the work of each forward call of the stage, and of each backward pass through it."""
-    counted, forward, backward = [], stage.forward, torch.Tensor.backward
+def work_within(owner, name):
+    """Gives a list with the work of each call of this function."""
+    counted, function = [], getattr(owner, name)
 
-    def counting(function):
-        def call(*args):
-            with count_work() as work:
-                result = function(*args)
-            counted.append(work)
-            return result
+    def call(*args):
+        with count_work() as work:
+            result = function(*args)
+        counted.append(work)
+        return result
 
-        return call
-
-    with (
-        mock.patch.object(stage, "forward", counting(forward)),
-        mock.patch.object(torch.Tensor, "backward", counting(backward)),
-    ):
+    with mock.patch.object(owner, name, call):
         yield counted
 
 
 @pytest.fixture(scope="module")
 def counts_by_family(tmp_path_factory):
-    models, scratch = map(tiny_model, FAMILIES), tmp_path_factory.mktemp("families")
+    hybrid = {"num_hidden_layers": 4, "layer_types": ["linear_attention"] * 3 + ["full_attention"]}
+    models = [
+        tiny_model(name, **hybrid if "linear_key_head_dim" in config else {}) for name, config in FAMILIES.items()
+    ]
+    scratch = tmp_path_factory.mktemp("families")
     return dict(zip(FAMILIES, run_pools(models, scratch, pass_and_token, **ON_A_CARD), strict=True))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_familys_layers_keep_to_the_budgets(family, counts_by_family):
-    """The budgets of 48 layers, for two."""
+    """A few layers, with the embedding and the head, take no more than their share of the budgets for 48."""
+    counts, layers = counts_by_family[family]
     for kind, budget in (("pass", 25_000), ("token", 8_000)):
-        one, eight = (counts_by_family[family][kind, adapters] for adapters in (1, 8))
-        assert sum(each.operations.total() for each in eight) == sum(each.operations.total() for each in one)
-        assert 0 < sum(each.operations.total() for each in eight) < budget * 2 / 48
-        assert not any(each.reads or each.to_device for each in eight)
+        [one], [eight] = (counts[kind, adapters] for adapters in (1, 8))
+        assert 0 < one.operations.total() == eight.operations.total() < budget * layers / 48
+        assert not eight.reads and not eight.to_device
 
 
 def test_pissas_operands_are_made_once_a_step(counts):
