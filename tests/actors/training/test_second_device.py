@@ -98,7 +98,7 @@ def budgets_on_cards(pool):
     large, middling, small = chosen(64), chosen(10), chosen(1.7)
     assert 20 * GIB < large.device_bytes < 24 * GIB and large.cache_tokens == 2**22
     assert middling.cache_tokens * token_bytes == pytest.approx(1.5 * GIB, rel=1e-3)
-    assert (large.micro_batch_tokens, small.micro_batch_tokens) == (2**14, 512)
+    assert (large.micro_batch_tokens, small.micro_batch_tokens) == (2**14, 1024)
     beside = chosen(10, device_bytes=7 * GIB, micro_batch_tokens=10)
     assert (beside.device_bytes, beside.micro_batch_tokens) == (7 * GIB, 10)
     assert beside.cache_tokens * token_bytes == pytest.approx(0.5 * GIB, rel=1e-3)
