@@ -24,6 +24,7 @@ BENCHMARKS = {
     "moe_training": ["moe_training"],
     "overhead": ["overhead"],
     "adapter_store": ["adapter_store"],
+    "planning": ["planning"],
     "sampling": ["sampling"],
     "main_job": ["main_job"],
     "service": ["service"],

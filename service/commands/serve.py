@@ -33,6 +33,12 @@ def serve(
     ranks: Annotated[int | None, _pool("More than the layout needs are data-parallel replicas.")] = None,
     max_sequence_tokens: Annotated[int | None, _pool("Default: the model's context, up to 32,768.")] = None,
     micro_batch_tokens: Annotated[int | None, _pool("Default: 2048, or on GPUs from their free memory.")] = None,
+    device_bytes: Annotated[
+        int | None, _pool("For adapters. Default: 4 GiB, or on GPUs from their free memory.")
+    ] = None,
+    cache_tokens: Annotated[
+        int | None, _pool("For sampling. Default: 65,536, or on GPUs from their free memory.")
+    ] = None,
     mixing: Annotated[bool | None, _pool("Pack adapters into one pass. Off: results repeat bit for bit.")] = None,
     recompute: Annotated[bool | None, _pool("Recompute activations, to save memory. Default: off.")] = None,
     kernels: Annotated[str | None, _pool("torch (the default) or transformer-engine.")] = None,

@@ -15,6 +15,8 @@ from pissa_serve.clients.errors import ConflictError, InvalidRequestError
 from pissa_serve.clients.schemas.keys import KEY_PREFIX
 from pissa_serve.clients.schemas.layout import Layout
 from pissa_serve.service.base.logs import write_logs
+from pissa_serve.service.base.memory.hardware import this_machine
+from pissa_serve.service.base.memory.refusal import check_memory
 from pissa_serve.service.base.pool_plan import plan_pool
 from pissa_serve.service.base.settings import Settings
 from pissa_serve.service.hosting import data_folder
@@ -40,8 +42,10 @@ def run_server(settings: Settings) -> None:
         settings, key_hint = _with_key(settings)
         open_store(settings.store_location).check_writable()
         plans = [plan_pool(request) for request in settings.pools]
+        taken = 0
         for plan in () if external else plans:
             check_local_fit(plan.facts.layout.ranks)
+            taken += check_memory(plan, this_machine(), taken)
         database = Database(settings)
         stack.enter_context(owning(settings, database, holder, stop_at_once))
         (pools := PoolRecords(database)).configure(plans)

@@ -1,11 +1,15 @@
 """Lists, starts and stops pools."""
 
+import ray
 from sqlalchemy import func, select
 
+from pissa_serve.actors.launch.machine import CORES_RESOURCE
 from pissa_serve.actors.launch.reservation import check_cluster_fit
 from pissa_serve.clients.errors import ConflictError, UnavailableError
 from pissa_serve.clients.schemas.pools import Budgets, PoolInfo, PoolRequest
 from pissa_serve.service.base.access import Access
+from pissa_serve.service.base.memory.hardware import Hardware, this_machine
+from pissa_serve.service.base.memory.refusal import check_memory
 from pissa_serve.service.base.pool_plan import plan_pool
 from pissa_serve.service.base.principal import Principal
 from pissa_serve.service.base.settings import Settings
@@ -37,6 +41,7 @@ class Pools:
         plan = plan_pool(request)
         if not any(row.wanted and row.name == plan.settings.name for row in self.records.all()):
             check_cluster_fit(plan.facts.layout.ranks)
+            check_memory(plan, _embedded_machine(), self._host_bytes_taken())
         pool = self._info(principal, self.records.start(plan))
         left_open = {name for name in Budgets.model_fields if getattr(plan.settings, name) is None}
         if pool.settings.model_dump(exclude=left_open) != plan.settings.model_dump(exclude=left_open):
@@ -60,6 +65,10 @@ class Pools:
             if (status := self._coordinators.state(row).status) not in ("ready", "stopped"):
                 raise UnavailableError(f"The pool {row.id} is not ready: its status is {status}.")
 
+    def _host_bytes_taken(self) -> int:
+        running = (self._coordinators.state(row) for row in self.records.all() if row.wanted)
+        return sum(rank.host_bytes for state in running for rank in state.ranks)
+
     def _info(self, principal: Principal, row: PoolRow) -> PoolInfo:
         with self._database.transaction() as session:
             paused = pauses.in_force(session, row.id)
@@ -69,3 +78,10 @@ class Pools:
         shown = [pause for pause in paused if principal.is_admin or pause.tenant == principal.tenant]
         state = self._coordinators.state(row).model_copy(update={"queued_requests": queued})
         return pool_info(row, state, shown)
+
+
+def _embedded_machine() -> Hardware | None:
+    """None on the user's own cluster, where ranks may run on other machines, and on some that have yet to join."""
+    resources = ray.cluster_resources()
+    embedded = CORES_RESOURCE in resources and len(ray.nodes()) == 1
+    return this_machine(int(resources.get("GPU", 0))) if embedded else None

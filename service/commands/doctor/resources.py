@@ -10,6 +10,8 @@ from pissa_serve.actors.launch.machine import check_local_fit
 from pissa_serve.actors.storage.store import open_store
 from pissa_serve.clients.errors import PissaError, StorageError
 from pissa_serve.clients.schemas.pools import PoolRequest
+from pissa_serve.service.base.memory.hardware import this_machine
+from pissa_serve.service.base.memory.refusal import check_memory
 from pissa_serve.service.base.pool_plan import plan_pool
 from pissa_serve.service.base.redaction import redact
 from pissa_serve.service.base.settings import Settings, load_settings
@@ -39,8 +41,9 @@ def resources(config: Path | None, data_dir: Path | None) -> Iterator[Finding]:
     if external_address() and not (settings.database_url and settings.store):
         remedy = "If it has several machines, set database_url to PostgreSQL and store to a place that all reach."
         yield Finding("warning", "Cluster", "RAY_ADDRESS is set, and some data stays in the data folder.", remedy)
+    taken: list[int] = []
     for pool in settings.pools:
-        yield _judged(f"Pool {pool.name or pool.model}", partial(_pool, pool), _POOL)
+        yield _judged(f"Pool {pool.name or pool.model}", partial(_pool, pool, taken), _POOL)
 
 
 def _judged(subject: str, check: Callable[[], str], remedy: str) -> Finding:
@@ -77,8 +80,10 @@ def _database(settings: Settings) -> str:
     return f"{url.database} on {'SQLite' if url.get_backend_name() == 'sqlite' else 'PostgreSQL'} {state}."
 
 
-def _pool(request: PoolRequest) -> str:
-    facts = plan_pool(request).facts
+def _pool(request: PoolRequest, taken: list[int]) -> str:
+    """`taken` is the host memory of the pools before it, and gains this one's."""
+    plan = plan_pool(request)
     if not external_address():
-        check_local_fit(facts.layout.ranks)
-    return f"{facts.model_type}, {facts.layout}."
+        check_local_fit(plan.facts.layout.ranks)
+        taken.append(check_memory(plan, this_machine(), sum(taken)))
+    return f"{plan.facts.model_type}, {plan.facts.layout}."

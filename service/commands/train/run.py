@@ -65,6 +65,8 @@ def _find_pool(client: Client, model: str) -> tuple[PoolRequest, int]:
 def _plan_pool(model: str, options: dict[str, Any], max_tokens: int | None) -> tuple[PoolRequest, int]:
     require_server_extra("Without --server, pissa train")
     from pissa_serve.actors.launch.machine import check_local_fit
+    from pissa_serve.service.base.memory.hardware import this_machine
+    from pissa_serve.service.base.memory.refusal import check_memory
     from pissa_serve.service.base.pool_plan import plan_pool
     from pissa_serve.service.hosting.embedded_ray import external_address
 
@@ -75,6 +77,7 @@ def _plan_pool(model: str, options: dict[str, Any], max_tokens: int | None) -> t
     alone = {"mixing": False, "device_bytes": 2**50, "max_sequence_tokens": max_tokens}
     plan = plan_pool(validated(PoolRequest, options | alone | {"model": model}))
     check_local_fit(plan.facts.layout.ranks)
+    check_memory(plan, this_machine())
     return plan.settings, plan.facts.vocab_size
 
 
