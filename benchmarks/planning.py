@@ -133,6 +133,8 @@ def _train_on_card(pool: Any, case: Case) -> int:
 
 def rows(kind: str, folder_of: Any) -> Iterator[list[object]]:
     for case in CASES:
+        if (kind, case.model, case.init) == ("cpu", "Experts", "pissa"):
+            continue  # decomposing its 576 experts' matrices takes longer than all other cases together
         folder = folder_of(case.model, kind)
         estimate = estimated(case, folder, kind)
         if kind == "card":
