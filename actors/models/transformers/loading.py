@@ -40,6 +40,7 @@ def load_model(config: Mapping[str, Any], weights: TensorReader, dtype: torch.dt
         dtype=dtype,
         device_map=device,
         attn_implementation="eager" if capped else None,
+        experts_implementation="eager",  # only the trials run it, as the plainest thing to compare with
         use_kernels=False,
         output_loading_info=True,
     )

@@ -84,7 +84,7 @@ class Runner:
             with self._within(rectangle):  # other rectangles have passed by the time that it is repeated
                 return forward(*inputs, **kwargs)
 
-        return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False)
+        return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False, determinism_check="none")
 
     @contextmanager
     def _within(self, rectangle: Rectangle | None) -> Iterator[None]:
