@@ -136,6 +136,15 @@ def tiny_model_with_tower(family):
 
 
 @functools.cache
+def renamed(model, old, new):
+    """A copy with a part of its tensors' names replaced."""
+    folder = shutil.copytree(model, _new_folder("renamed"), dirs_exist_ok=True)
+    tensors = {name.replace(old, new): tensor for name, tensor in load_file(model / "model.safetensors").items()}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+@functools.cache
 def tiny_chat_model(family="qwen3", more_words=(), **config):
     """A tiny model with a tokenizer: one token for each byte, ChatML's special tokens and its template."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers

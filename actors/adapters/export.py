@@ -1,6 +1,5 @@
 """Turn a checkpoint into a PEFT LoRA for the original model, or into a merged model. One process, no ranks."""
 
-from dataclasses import replace
 
 import torch
 
@@ -13,8 +12,7 @@ from pissa_serve.actors.formats.model_layout import model_layout
 from pissa_serve.actors.formats.model_writer import write_model_file
 from pissa_serve.actors.formats.peft_format import write_adapter
 from pissa_serve.actors.formats.peft_layout import peft_layout
-from pissa_serve.actors.formats.peft_names import OwnHead
-from pissa_serve.actors.formats.projection import Projection, Stored, select_projections
+from pissa_serve.actors.formats.projection import Projection, select_projections
 from pissa_serve.actors.formats.source import ModelSource
 from pissa_serve.actors.formats.tensor_reader import TensorReader
 from pissa_serve.actors.models.stage import Outline
@@ -78,17 +76,13 @@ def export_merged(
     """Gives the files written. Unless what it has read is the checkpoint's base, it raises before the last ones."""
     update, store = _Update(checkpoint), open_store(output)
     settings = update.index.settings
-    chosen = select_projections(architecture.projections, settings)
-    untied, updated = _untied(source, chosen)
-    layout, weights = model_layout(untied, updated, dtype), TensorReader(untied.files, untied.tensors)
-    originals = dict(zip(updated, chosen, strict=True))
+    layout = model_layout(source, select_projections(architecture.projections, settings), dtype)
+    weights = TensorReader(source.files, source.tensors)
     store.check_room(sum(spec.nbytes for specs in layout.files.values() for spec in specs.values()))
     files, digests = {}, {}
     try:
         for file in layout.files:
-            files[file], read = write_model_file(
-                store, layout, file, weights, lambda p: update(originals[p]), settings.scale
-            )
+            files[file], read = write_model_file(store, layout, file, weights, update, settings.scale)
             digests.update(read)
     except (StorageRefusedError, NotFoundError) as error:
         if source.seems_unchanged():
@@ -97,20 +91,6 @@ def export_merged(
     check_same_weights(source.name, fingerprint(source.tensors, digests), update.index.base.fingerprint)
     documents = {name: source.files.read(name) for name in source.side_files} | layout.documents()
     return files | {name: store.put(name, data) for name, data in documents.items()}
-
-
-def _untied(source: ModelSource, chosen: list[Projection]) -> tuple[ModelSource, list[Projection]]:
-    """If an `OwnHead` is adapted, the same model with nothing tied, and the head as an ordinary projection of it."""
-    head = chosen[-1]
-    if not isinstance(head, OwnHead):
-        return source, chosen
-    copies = {name: source.tensors[lender] for name, lender in head.borrowed}
-    tensor = f"{head.module}.weight" if f"{head.module}.weight" in copies else head.stored.tensor
-    config = source.config | {"tie_word_embeddings": False}
-    if isinstance(config.get("text_config"), dict):
-        config["text_config"] = config["text_config"] | {"tie_word_embeddings": False}
-    plain = Projection(tensor, head.out_features, head.in_features, Stored(tensor), None)
-    return replace(source, config=config, tensors=source.tensors | copies), [*chosen[:-1], plain]
 
 
 def _readme(rank: int, step: int, base_fingerprint: str) -> str:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from pissa_serve.actors.formats.documents import encode_object
-from pissa_serve.actors.formats.projection import HEAD, Projection
+from pissa_serve.actors.formats.peft_names import OwnHead, module_path
+from pissa_serve.actors.formats.projection import Projection
 from pissa_serve.actors.formats.quantized_entries import QuantizedEntry
 from pissa_serve.actors.formats.source import CONFIG, ModelSource
 from pissa_serve.actors.formats.tensor_files import FLOAT_CODES, ITEM_BYTES, TensorSpec
@@ -19,14 +20,15 @@ from pissa_serve.clients.schemas.base import DType
 FILES_WANTED = 16
 MIN_FILE_BYTES = 64 * 2**20
 MAX_FILE_BYTES = 2 * 2**30
-_HEAD_WEIGHT = f"{HEAD}.weight"
 
 
 @dataclass(frozen=True)
 class ModelLayout:
     files: dict[str, dict[str, TensorSpec]]
     updates: dict[str, list[Projection]]
-    """The projections that change, by the tensor written. Its source is their `stored.tensor`."""
+    """The projections that change, by the tensor written."""
+    copies: dict[str, str]
+    """Tensors that the source lacks because it ties them, each with the one that it is read from."""
     config: dict[str, Any]
 
     def documents(self) -> dict[str, bytes]:
@@ -40,30 +42,35 @@ class ModelLayout:
 
 
 def model_layout(source: ModelSource, updated: Sequence[Projection], dtype: DType | None = None) -> ModelLayout:
-    """Exactly the source's tensors, except that an updated head is untied from the embedding.
+    """Exactly the source's tensors, except that nothing is tied once the head is updated.
 
-    Tensors keep their own dtypes unless `dtype` differs from the source's. Quantized ones are written in `dtype`.
+    Tensors keep their own dtypes unless `dtype` differs from the source's. Quantized ones are written in `dtype`,
+    and so are updated ones that are narrower.
     """
-    updates = defaultdict(list)
+    head = next((projection for projection in updated if isinstance(projection, OwnHead)), None)
+    updates, copies = defaultdict(list), dict(head.borrowed if head else ())
     for projection in updated:
         if (code := source.tensors[projection.stored.tensor].dtype) not in FLOAT_CODES.values():
             raise ModelError(
                 f"{projection.stored.tensor} is stored as {code}, and config.json names no quantization. Only "
                 "float32, bfloat16 and float16 weights can be adapted."
             )
-        updates[_HEAD_WEIGHT if projection.name == HEAD else projection.stored.tensor].append(projection)
+        own_copy = f"{module_path(projection)}.weight"
+        updates[own_copy if own_copy in copies else projection.stored.tensor].append(projection)
     dtype = dtype or source.dtype
     casts = {} if dtype == source.dtype else dict.fromkeys(FLOAT_CODES.values(), FLOAT_CODES[dtype])
-    origins = source.tensors | {name: source.tensors[group[0].stored.tensor] for name, group in updates.items()}
     specs = {}
-    for name, entry in sorted(origins.items()):
-        code = FLOAT_CODES[dtype] if isinstance(entry, QuantizedEntry) else casts.get(entry.dtype, entry.dtype)
+    for name in sorted({*source.tensors, *copies}):
+        entry, wanted = source.tensors[copies.get(name, name)], FLOAT_CODES[dtype]
+        narrower = name in updates and ITEM_BYTES[entry.dtype] < ITEM_BYTES[wanted]
+        code = wanted if narrower or isinstance(entry, QuantizedEntry) else casts.get(entry.dtype, entry.dtype)
         specs[name] = TensorSpec(code, entry.shape)
     config = _with_dtype(copy.deepcopy(source.config), dtype)
     config.pop(NAMED_WEIGHTS, None)  # it would point at a file of the source
-    if _HEAD_WEIGHT in updates:
-        config["tie_word_embeddings"] = False
-    return ModelLayout(_split_into_files(specs), dict(updates), config)
+    for part in (config, config.get("text_config")) if head else ():
+        if isinstance(part, dict):
+            part["tie_word_embeddings"] = False
+    return ModelLayout(_split_into_files(specs), dict(updates), copies, config)
 
 
 def _with_dtype(config: dict[str, Any], dtype: DType) -> dict[str, Any]:

@@ -43,7 +43,7 @@ def write_model_file(
 
     def content(name: str) -> Iterator[Bytes]:
         projections = layout.updates.get(name, [])
-        origin = projections[0].stored.tensor if projections else name
+        origin = layout.copies.get(name, name)
         spec, digest = layout.files[file][name], hashlib.sha256()
         dtype, entry = TORCH_DTYPES[spec.dtype], weights.entries[origin]
         parts = entry.parts if isinstance(entry, QuantizedEntry) else None

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import astuple, dataclass
 
+from pissa_serve.actors.formats.peft_names import OwnHead
 from pissa_serve.actors.formats.projection import HEAD, MIXTRAL_NAMES, Projection, Stored
 from pissa_serve.actors.models.description.decoder import Decoder
 from pissa_serve.actors.models.description.feed_forward import Experts
@@ -63,15 +64,18 @@ class _Checkpoint:
     def architecture(self) -> Architecture:
         decoder = self._decoder
         embedding, head = self._prefix + EMBEDDING, next(filter(self._has, _HEADS), _HEADS[0])
+        borrowed: tuple[tuple[str, str], ...] = ()
         if decoder.tied and (self._shapes is None or not self._has(head)):
-            head = embedding
+            borrowed, head = ((head, embedding),), embedding
         elif decoder.tied and not self._has(embedding):
-            embedding = head
+            borrowed, embedding = ((embedding, head),), head
         self._vector(EMBEDDING, (decoder.vocab_size, decoder.hidden_size), embedding)
         self._vector(FINAL_NORM, (decoder.hidden_size,))
         projections = [projection for number in range(len(decoder.layers)) for projection in self._layer(number)]
         self._expect(head, decoder.vocab_size, decoder.hidden_size)
-        projections.append(Projection(HEAD, decoder.vocab_size, decoder.hidden_size, Stored(head), layer=None))
+        projections.append(
+            OwnHead(HEAD, decoder.vocab_size, decoder.hidden_size, Stored(head), None, borrowed=borrowed)
+        )
         return Architecture(decoder, tuple(projections), self._vectors)
 
     def _layer(self, number: int) -> Iterator[Projection]:

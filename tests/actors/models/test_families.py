@@ -17,12 +17,13 @@ from pissa_serve.clients.schemas.sampling import SampleRequest
 from pissa_serve.clients.schemas.training import Datum
 from tests.actors.training.oracle import AdamOracle, ModelOracle, joined
 from tests.actors.training.pool import ADAM, assert_near, batch, describe, from_first_rank, read_state, run_pools, spec
-from tests.tiny_models import FAMILIES, WITH_TOWERS, tiny_model, tiny_model_with_tower
+from tests.tiny_models import FAMILIES, WITH_TOWERS, renamed, tiny_model, tiny_model_with_tower
 
 pytestmark = pytest.mark.layouts
 THREE_LAYERS = {"num_hidden_layers": 3}
 HYBRID = THREE_LAYERS | {"layer_types": ["linear_attention", "linear_attention", "full_attention"]}
-ONE_RANK = {family: (family, {}, {}) for family in (*FAMILIES, *WITH_TOWERS)}
+ONLY_HEAD = "a tied model that stores only its head"
+ONE_RANK = {family: (family, {}, {}) for family in (*FAMILIES, *WITH_TOWERS, ONLY_HEAD)}
 FOUR_RANKS = {
     "llama, 2 key heads on 4 ranks": ("llama", {"num_key_value_heads": 2, "attention_bias": True}, {"tp": 4}),
     "granite, 3 layers in 2 stages": ("granite", THREE_LAYERS, {"tp": 2, "pp": 2}),
@@ -47,6 +48,8 @@ PROMPTS = [[5, 17], batch(7, (67,))[0].tokens]
 
 def model_of(case):
     family, config, _ = CASES[case]
+    if case == ONLY_HEAD:
+        return renamed(tiny_model("llama"), "model.embed_tokens", "lm_head")
     return tiny_model_with_tower(family) if family in WITH_TOWERS else tiny_model(family, **config)
 
 

@@ -1,7 +1,5 @@
 """Megatron's forward pass against transformers', for every family and layout."""
 
-import shutil
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -12,7 +10,7 @@ from pissa_serve.actors.models.layouts import resolve_layout
 from pissa_serve.clients.schemas.layout import LayoutOptions
 from tests.actors.models.checkpoints import Checkpoint
 from tests.ranks import run_ranks
-from tests.tiny_models import FAMILIES, tiny_model
+from tests.tiny_models import FAMILIES, renamed, tiny_model
 
 pytestmark = pytest.mark.layouts
 TOKENS = torch.randint(131, (38,), generator=torch.Generator().manual_seed(0)).tolist()
@@ -91,16 +89,8 @@ def test_layouts(family, options, tmp_path):
     check(tiny_model(family), tmp_path, **options)
 
 
-@pytest.mark.parametrize(
-    ("family", "old", "new"),
-    [("llama", "model.embed_tokens", "lm_head"), ("qwen3_moe", "model.", "")],
-    ids=["only the head of a tied model", "no prefix"],
-)
-def test_other_names_that_transformers_loads(family, old, new, tmp_path):
-    folder = shutil.copytree(tiny_model(family), tmp_path / "source")
-    tensors = {name.replace(old, new): tensor.clone() for name, tensor in Checkpoint(folder).tensors.items()}
-    save_file(tensors, folder / "model.safetensors")
-    check(folder, tmp_path)
+def test_keys_without_the_models_prefix(tmp_path):
+    check(renamed(tiny_model("qwen3_moe"), "model.", ""), tmp_path)
 
 
 def rope(kind, **settings):
