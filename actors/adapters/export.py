@@ -1,6 +1,5 @@
 """Turn a checkpoint into a PEFT LoRA for the original model, or into a merged model. One process, no ranks."""
 
-
 import torch
 
 from pissa_serve.actors.adapters.peft_import import BASE_RECORD

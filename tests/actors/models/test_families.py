@@ -19,7 +19,6 @@ from tests.actors.training.oracle import AdamOracle, ModelOracle, joined
 from tests.actors.training.pool import ADAM, assert_near, batch, describe, from_first_rank, read_state, run_pools, spec
 from tests.tiny_models import FAMILIES, WITH_TOWERS, renamed, tiny_model, tiny_model_with_tower
 
-pytestmark = pytest.mark.layouts
 THREE_LAYERS = {"num_hidden_layers": 3}
 HYBRID = THREE_LAYERS | {"layer_types": ["linear_attention", "linear_attention", "full_attention"]}
 ONLY_HEAD = "a tied model that stores only its head"
