@@ -121,14 +121,14 @@ def tiny_model(family, dtype="float32", *, seed=0, fused=False, shard_size="1GB"
 
 
 @functools.cache
-def tiny_model_with_tower(family):
+def tiny_model_with_tower(family, fused=False):
     """Saved as such models are published, with a head for predicting further tokens besides."""
     text, vision = _TOWERS[family]
     vision = vision | {"hidden_size": 16, "intermediate_size": 16}
     tied = {"tie_word_embeddings": True}
     config = AutoConfig.for_model(family, text_config=SHAPE | FAMILIES[text] | tied, vision_config=vision, **tied)
     folder = _new_folder(family)
-    _random_model(AutoModelForImageTextToText, config, 0).save_pretrained(folder)
+    _random_model(AutoModelForImageTextToText, config, 0).save_pretrained(folder, save_original_format=not fused)
     extra = {"mtp.layers.0.self_attn.q_proj.weight": torch.ones(64, 64)}
     tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
     save_file(tensors | extra, folder / "model.safetensors", {"format": "pt"})

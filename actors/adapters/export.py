@@ -11,6 +11,7 @@ from pissa_serve.actors.formats.model_layout import model_layout
 from pissa_serve.actors.formats.model_writer import write_model_file
 from pissa_serve.actors.formats.peft_format import write_adapter
 from pissa_serve.actors.formats.peft_layout import peft_layout
+from pissa_serve.actors.formats.peft_names import tower_warning
 from pissa_serve.actors.formats.projection import Projection, select_projections
 from pissa_serve.actors.formats.source import ModelSource
 from pissa_serve.actors.formats.tensor_reader import TensorReader
@@ -61,8 +62,9 @@ def export_peft(
         expert_format=expert_format,
         rank_multiple=2 if update.index.init == "pissa" else 1,
     )
+    serving = tower_warning(architecture.projections) or _with_vllm(layout.config["r"])
     notes = {
-        "README.md": _readme(layout.config["r"], update.index.step, update.index.base.fingerprint),
+        "README.md": _readme(layout.config["r"], update.index.step, update.index.base.fingerprint, serving),
         BASE_RECORD: update.index.base.model_dump_json(indent=1),
     }
     files = {name: store.put(name, text.encode()) for name, text in notes.items()}
@@ -92,11 +94,13 @@ def export_merged(
     return files | {name: store.put(name, data) for name, data in documents.items()}
 
 
-def _readme(rank: int, step: int, base_fingerprint: str) -> str:
+def _with_vllm(rank: int) -> str:
     if limit := next((allowed for allowed in VLLM_RANKS if allowed >= rank), None):
-        vllm = f"```sh\nvllm serve MODEL --enable-lora --max-lora-rank {limit} --lora-modules adapter=THIS_FOLDER\n```"
-    else:
-        vllm = f"vLLM takes ranks up to {VLLM_RANKS[-1]}. To serve this adapter, export a merged model."
+        return f"```sh\nvllm serve MODEL --enable-lora --max-lora-rank {limit} --lora-modules adapter=THIS_FOLDER\n```"
+    return f"vLLM takes ranks up to {VLLM_RANKS[-1]}. To serve this adapter, export a merged model."
+
+
+def _readme(rank: int, step: int, base_fingerprint: str, serving: str) -> str:
     return f"""\
 # LoRA adapter
 
@@ -109,5 +113,5 @@ from peft import AutoPeftModelForCausalLM
 model = AutoPeftModelForCausalLM.from_pretrained("THIS_FOLDER")
 ```
 
-{vllm}
+{serving}
 """

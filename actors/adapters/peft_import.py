@@ -17,7 +17,7 @@ from pissa_serve.actors.formats.peft_layout import (
     factor_key,
     mixtral_path,
 )
-from pissa_serve.actors.formats.peft_names import FlippedExpert, module_path
+from pissa_serve.actors.formats.peft_names import FlippedExpert, module_path, path_with_tower
 from pissa_serve.actors.formats.projection import MIXTRAL_NAMES, Projection
 from pissa_serve.actors.formats.source import MAX_CONFIG_BYTES
 from pissa_serve.actors.formats.tensor_files import FLOAT_CODES, TensorEntry, read_header
@@ -181,8 +181,10 @@ def _find(
         return a.shape[0] // count if fits else 0
 
     paths = [module_path(p)]
-    if p.expert is not None:
-        paths += [p.stored.tensor.removesuffix(".weight"), *([mixtral_path(p)] if p.target in MIXTRAL_NAMES else [])]
+    if p.layer is not None:  # a tied head's tensor has the embedding's name
+        paths.append(p.stored.tensor.removesuffix(".weight"))
+    if p.expert is not None and p.target in MIXTRAL_NAMES:
+        paths.append(mixtral_path(p))
     for path in paths:
         if rank := rank_at(path, p.in_features, p.out_features):
             return _Found(path, rank, config.scale(path))
@@ -192,6 +194,8 @@ def _find(
     block, count, flipped = _expert_kind(p)[0], experts[_expert_kind(p)], isinstance(p, FlippedExpert)
     paired = p.target in ("gate_proj", "up_proj") and (block, "gate_proj") in experts
     parameter, outputs = ("gate_up_proj", 2 * p.out_features) if paired else (p.target, p.out_features)
+    if factor_key(path_with_tower(block, p), "A") in entries:
+        block = path_with_tower(block, p)
     inner = f"{block}.base_layer"
     path = inner if parameter != "down_proj" and factor_key(inner, "A") in entries else block
     features = (outputs, p.in_features) if flipped else (p.in_features, outputs)

@@ -20,6 +20,8 @@ from pissa_serve.clients.schemas.base import DType
 FILES_WANTED = 16
 MIN_FILE_BYTES = 64 * 2**20
 MAX_FILE_BYTES = 2 * 2**30
+_NEVER_CAST = (".e_score_correction_bias", ".A_log", ".dt_bias")
+"""Models use these in fp32 whatever their dtype. Rounding would change a token's experts, or its decay."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ def model_layout(source: ModelSource, updated: Sequence[Projection], dtype: DTyp
         entry, wanted = source.tensors[copies.get(name, name)], FLOAT_CODES[dtype]
         narrower = name in updates and ITEM_BYTES[entry.dtype] < ITEM_BYTES[wanted]
         code = wanted if narrower or isinstance(entry, QuantizedEntry) else casts.get(entry.dtype, entry.dtype)
-        specs[name] = TensorSpec(code, entry.shape)
+        specs[name] = TensorSpec(entry.dtype if name.endswith(_NEVER_CAST) else code, entry.shape)
     config = _with_dtype(copy.deepcopy(source.config), dtype)
     config.pop(NAMED_WEIGHTS, None)  # it would point at a file of the source
     for part in (config, config.get("text_config")) if head else ():

@@ -1,8 +1,11 @@
 """Projections that PEFT and transformers see otherwise than their name and shape say."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pissa_serve.actors.formats.projection import HEAD, Projection
+
+_BESIDE_A_TOWER = "model.language_model."
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,3 +25,20 @@ class FlippedExpert(Projection):
 
 def module_path(projection: Projection) -> str:
     return projection.module if isinstance(projection, OwnHead) else projection.name
+
+
+def path_with_tower(path: str, projection: Projection) -> str:
+    """A module's path in the class that has the tower too, where `AutoModelForCausalLM` builds the decoder alone."""
+    if projection.stored.tensor.startswith(_BESIDE_A_TOWER) and path.startswith("model.layers."):
+        return _BESIDE_A_TOWER + path.removeprefix("model.")
+    return path
+
+
+def tower_warning(projections: Sequence[Projection]) -> str | None:
+    """For an adapter's README. No one spelling of its keys is loaded by both classes."""
+    if all(path_with_tower(p.name, p) == p.name for p in projections):
+        return None
+    return (
+        "**Load the model with `AutoModelForCausalLM`,** which leaves its tower out. The class with the tower names "
+        "the layers differently, and would run without the adapter. So may a serving engine: give it a merged model."
+    )

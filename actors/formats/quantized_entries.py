@@ -120,6 +120,8 @@ class _Checkpoint:
 
     def _block(self, codes: str, shape: tuple[int, ...], scales: str, dtypes: tuple[str, ...]) -> tuple[int, int]:
         """The one of the scheme's blocks for which these scales have the right shape."""
+        if scales not in self.stored and (other := scales.removesuffix("_inv")) in self.stored:
+            raise ModelError(f"{self.model} has {other}. Only FP8 whose scales are called weight_scale_inv is read.")
         if scales not in self.stored:
             raise self.damaged(f"{codes} is quantized, but its scales, {scales}, are missing")
         found = self.stored[scales]

@@ -16,8 +16,10 @@ from pissa_serve.actors.kernels.row_groups import RowGroups
 from pissa_serve.actors.kernels.scan import states_before
 
 CHUNK_TOKENS = 64
-MAX_STATE_ELEMENTS = 2**28
-"""Every chunk has a state, however short its sequence. Where they would be more than this, the heads take turns."""
+MAX_PADDING = 1.5
+"""A short sequence takes a whole chunk. Where that would cost more than so many times the memory, heads take turns."""
+FEW_STATE_ELEMENTS = 2**25
+"""Up to so many in all chunks' states, they never do."""
 
 
 class DeltaTokens(NamedTuple):
@@ -111,8 +113,10 @@ def _unit_vectors(tokens: DeltaTokens) -> tuple[Tensor, Tensor]:
 
 
 def _turns(tokens: DeltaTokens, chunks: Chunks) -> list[DeltaTokens]:
-    heads = max(1, MAX_STATE_ELEMENTS // (chunks.count * tokens.key.shape[2] * tokens.value.shape[2]))
-    if heads >= tokens.value.shape[1]:
+    rows, all_heads, value_size = tokens.value.shape
+    states = max(MAX_PADDING * all_heads * rows / CHUNK_TOKENS, FEW_STATE_ELEMENTS / (tokens.key.shape[2] * value_size))
+    heads = max(1, int(states / chunks.count))
+    if heads >= all_heads:
         return [tokens]
     return [DeltaTokens(*turn) for turn in zip(*(each.split(heads, 1) for each in tokens), strict=True)]
 

@@ -2,6 +2,7 @@
 
 import re
 
+from pissa_serve.actors.formats.peft_names import tower_warning
 from pissa_serve.actors.formats.residuals import ORIGINAL_LABEL, RESIDUAL_TITLE
 from pissa_serve.actors.pissa.plan import InitPlan
 
@@ -28,6 +29,8 @@ def _readme(title: str, lead: str, plan: InitPlan, fingerprint: str) -> bytes:
     dequantized = (
         f"\n- Its {quantization} weights were dequantized. The residual is in {plan.dtype}." if quantization else ""
     )
+    if warning := tower_warning(plan.projections):
+        lead += f"\n\n{warning}"
     return f"""\
 # {title}
 

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from pissa_serve.actors.kernels.pages import BLOCK_TOKENS, Pages, padded_rows, slots_of
-from pissa_serve.actors.kernels.row_groups import RowGroups
 from pissa_serve.actors.models.batch import Adapt, Batch, PackedAttention, pack, rows_by_owner
 from pissa_serve.actors.models.megatron.process_groups import Groups
 from pissa_serve.actors.sampling.arena import Arena
@@ -84,11 +83,6 @@ class Batches:
         owned_by += [max(owned_by, default=0)] * padding
         owners = rows_by_owner(owned_by, [1] * len(owned_by), self.owners, device)
         return Batch(tokens, positions, Decode(self.arena, slots, pages, earlier_states, states), owners, self.adapt)
-
-    def owners_of(self, rows: Mapping[Generation, int]) -> RowGroups:
-        """For so many rows of each generation."""
-        owned_by = [self.owner_of[generation] for generation in rows]
-        return rows_by_owner(owned_by, list(rows.values()), self.owners, self.groups.device)
 
     def put(self, values: Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
         return torch.tensor(values, dtype=torch.long).to(self.groups.device)

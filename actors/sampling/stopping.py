@@ -15,10 +15,11 @@ _GENERATION_CONFIG, _TOKENIZER = "generation_config.json", "tokenizer.json"
 class StopRules:
     def __init__(self, source: ModelSource) -> None:
         self._source = source
-        config = source.config
+        parts = [source.config, source.config.get("text_config")]
         if _GENERATION_CONFIG in source.side_files:
-            config = config | parse_object(source.files.read(_GENERATION_CONFIG), _GENERATION_CONFIG, ModelError)
-        eos = config.get("eos_token_id")
+            parts.insert(0, parse_object(source.files.read(_GENERATION_CONFIG), _GENERATION_CONFIG, ModelError))
+        stated = (part.get("eos_token_id") for part in parts if isinstance(part, dict))
+        eos = next((each for each in stated if each is not None), None)
         self._eos = eos if isinstance(eos, list) else [eos]
         self._tokenizer_json = source.files.read(_TOKENIZER) if _TOKENIZER in source.side_files else None
 

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pissa_serve.actors.kernels.gpu.softmax import NO_WINDOW, begin_softmax, continue_softmax, scores_of
+from pissa_serve.actors.kernels.gpu.softmax import NO_WINDOW, TILE_BYTES, begin_softmax, continue_softmax, scores_of
 from pissa_serve.actors.kernels.gpu.tiles import load_tile, own_block, store_tile, tile_size
 from pissa_serve.actors.kernels.row_groups import RowGroups
 
@@ -26,7 +26,7 @@ def attend(
     sinks: Tensor | None = None,
 ) -> Tensor:
     padded_size = tile_size(query.shape[2], 1024)
-    height = 64 if padded_size * query.itemsize <= 256 else 32  # what fits a multiprocessor's shared memory
+    height = tile_size(TILE_BYTES // (padded_size * query.itemsize), 64)
     shared = {
         "blocks": sequences.blocks(height),
         "window": window or NO_WINDOW,

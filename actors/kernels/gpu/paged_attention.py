@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pissa_serve.actors.kernels.gpu.softmax import NO_WINDOW, begin_softmax, continue_softmax, scores_of
+from pissa_serve.actors.kernels.gpu.softmax import NO_WINDOW, TILE_BYTES, begin_softmax, continue_softmax, scores_of
 from pissa_serve.actors.kernels.gpu.tiles import load_tile, store_tile, tile_size
 from pissa_serve.actors.kernels.pages import BLOCK_TOKENS, Pages
 
@@ -26,7 +26,7 @@ def attend(
     _attend[rows, kv_heads](
         query, keys, values, sinks, output, pages.blocks, pages.spans, window or NO_WINDOW, scale,
         KV_HEADS=kv_heads, SHARING=sharing, PADDED_SHARING=tile_size(sharing, 1024), SIZE=size, PADDED_SIZE=padded_size,
-        BLOCK_TOKENS=BLOCK_TOKENS, KEYS=64 if padded_size * query.itemsize <= 256 else 32, num_stages=2,
+        BLOCK_TOKENS=BLOCK_TOKENS, KEYS=tile_size(TILE_BYTES // (padded_size * query.itemsize), 64), num_stages=2,
     )  # fmt: skip
     return output
 

@@ -6,6 +6,8 @@ import triton
 import triton.language as tl
 
 NO_WINDOW = 2**30
+TILE_BYTES = 2**14
+"""Of a tile of queries, keys or values, so that a program fits the 99 KiB of shared memory of the smaller cards."""
 
 
 @triton.jit

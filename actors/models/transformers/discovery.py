@@ -122,7 +122,7 @@ class Checkpoint:
         if not isinstance(head, torch.nn.Linear):
             raise ModelError(f"{type(model).__name__} has no single linear output head.")
         path = next(name for name, module in model.named_modules() if module is head)
-        lenders = {}
+        lenders: dict[str, str] = {}
         for names in _tied_names(model):
             stored = [name for name in names if name in self._sources]
             lenders |= {name: stored[0] for name in names if stored and name not in stored}

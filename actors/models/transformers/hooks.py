@@ -51,7 +51,8 @@ class Hooks:
                 continue
             linear = model.get_submodule(name)
             if type(linear) is torch.nn.Linear:
-                linear.forward = functools.partial(frozen_linear, weight=linear.weight, bias=linear.bias)
+                product = functools.partial(frozen_linear, weight=linear.weight, bias=linear.bias)
+                linear.forward = product  # type: ignore[method-assign]
             linear.register_forward_hook(functools.partial(self._after_linear, site))
         for block, by_parameter in blocks.items():
             experts = model.get_submodule(block)

@@ -44,14 +44,14 @@ def by_loop(tokens, lengths):
 
 
 def check_delta_rule(device):
-    for seed, (lengths, most_elements) in enumerate([([1, 200, 64, 65], 2**28), ([130, 3], 1)]):
+    for seed, (lengths, few_elements) in enumerate([([1, 200, 64, 65], 2**28), ([130, 3, 1], 1)]):
         torch.manual_seed(seed)
         tokens, d_output = random_tokens(sum(lengths)), torch.randn(sum(lengths), HEADS, VALUE_SIZE)
         leaves = [each.double().requires_grad_() for each in tokens]
         exact, exact_states = by_loop(leaves, lengths)
         exact.backward(d_output.double())
         inputs, chunks = DeltaTokens(*(each.to(device).requires_grad_() for each in tokens)), chunks_of(lengths, device)
-        with mock.patch.object(kernel, "MAX_STATE_ELEMENTS", most_elements):
+        with mock.patch.object(kernel, "FEW_STATE_ELEMENTS", few_elements):
             output = delta_rule(inputs, chunks)
             output.backward(d_output.to(device))
             with torch.no_grad():
