@@ -130,8 +130,14 @@ class _Run:
         """An earlier run's files that are still whole."""
         receipted = self._workspace.receipted()
         finished = receipted.difference(*self._call(ranks, calls.FindDamaged(receipted)))
-        if not finished >= (shards := self._plan.shard_keys().keys()):
-            finished &= shards  # factors that are solved again may differ in their last bits from those subtracted
+        shards = self._plan.shard_keys()
+        for key in finished & shards.keys():
+            # A model that has since gained a Megatron family has its matrices in another order.
+            if {m.name for m in self._workspace.receipt(key).matrices} != {p.name for p in shards[key].projections}:
+                finished.remove(key)
+        if not finished >= shards.keys():
+            # Factors that are solved again may differ in their last bits from those subtracted.
+            finished &= shards.keys()
         self._workspace.drop(receipted - finished)
         return finished
 

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import time
+from dataclasses import replace
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -128,6 +129,16 @@ def test_a_rerun_keeps_the_files_that_are_whole(tmp_path, monkeypatch, damaged):
     kept = {key for key, version in versions(plan).items() if before[key] == version}
     assert kept == (before.keys() - {victim} if "residual" in damaged else {"checkpoint/shard-00000.safetensors"})
     assert files_in(tmp_path) == {*manifest.files, "manifest.json"}
+    assert_reproduces(tiny_model("llama"), tmp_path)
+
+
+def test_a_rerun_that_deals_the_matrices_differently_does_not_mix_shards(tmp_path):
+    plan = plan_for(tiny_model("llama"), tmp_path, ranks=2, verify=False)
+    first, second = plan.tasks
+    swapped = (replace(second, shard=first.shard), replace(first, shard=second.shard))
+    kill_at(replace(plan, tasks=swapped), "publishing")
+    flip_last_byte(tmp_path / "checkpoint" / first.shard)
+    assert len({matrix.name for matrix in run_plan(plan).matrices}) == len(plan.projections)
     assert_reproduces(tiny_model("llama"), tmp_path)
 
 
