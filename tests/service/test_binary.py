@@ -56,9 +56,11 @@ def tenant(server):
 def test_json_and_columns_give_the_same_results_in_either_form(tenant):
     twin, step = tenant.new_adapter(), {"learning_rate": 0.1}
     for route, settings in (("forward-backward", {}), ("train-step", step), ("forward", {"reference": True})):
+        # One after the other: two requests in flight may share a pass, which rounds differently.
         as_json = tenant.request("POST", f"/adapters/{twin.id}/{route}", json={"data": DATA, **settings})
+        expected = tenant.result(as_json)
         as_columns = tenant.send(route, {"columns": COLUMNS, **settings})
-        expected, result = tenant.result(as_json), tenant.result(as_columns)
+        result = tenant.result(as_columns)
         assert [len(row) for row in result["logprobs"]] == [3, 1] and result == expected
         assert (result.get("step"), result.get("passes")) == ((1, 2) if route == "train-step" else (None, None))
 
