@@ -223,3 +223,12 @@ def test_damage_is_named(tmp_path, message):
     build(tmp_path, scheme, (2, 64, 64) if isinstance(scheme, Mxfp4) else (64, 64), change_tensors=damage)
     with pytest.raises(ModelError, match=message):
         resolve_source(str(tmp_path))
+
+
+def test_fp8_with_scales_of_another_kind_is_not_called_damaged(tmp_path):
+    def rename(tensors):
+        tensors[f"{NAME}_scale"] = tensors.pop(f"{NAME}_scale_inv")
+
+    build(tmp_path, Fp8(), (64, 64), change_tensors=rename)
+    with pytest.raises(ModelError, match=r"has layer\.weight_scale\. Only FP8 whose scales are called"):
+        resolve_source(str(tmp_path))

@@ -214,6 +214,17 @@ def test_a_crash_in_the_middle_of_a_claim_locks_nobody_out(shared, monkeypatch, 
     start(shared)
 
 
+def test_a_start_on_a_full_store_says_what_may_be_freed(shared, monkeypatch):
+    def full(*_):
+        raise StorageError("No space left on device.")
+
+    start(shared)
+    with monkeypatch.context() as patch, pytest.raises(StorageError, match=r"No space left.* spill/ may be emptied"):
+        patch.setattr(store_claim, "write_marker", full)
+        start(shared)
+    start(shared)
+
+
 def test_the_lock_is_taken_again_after_postgresql_restarts(tmp_path, monkeypatch):
     settings = Settings(data_dir=tmp_path / "one", store=str(tmp_path / "store"))
     settings = elsewhere(settings, database_url=database_url(tmp_path, "postgresql"))
