@@ -1,11 +1,13 @@
 """Checks a pool's settings against its model. No Ray, and no torch for a Megatron family."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from pissa_serve.actors.formats.projection import HEAD
 from pissa_serve.actors.formats.residuals import refuse_residual
 from pissa_serve.actors.formats.source import ModelSource, resolve_source
-from pissa_serve.actors.models.architecture import Architecture
+from pissa_serve.actors.models.architecture import Architecture, Shapes
 from pissa_serve.actors.models.families import read_architecture
 from pissa_serve.actors.models.layouts import resolve_layout
 from pissa_serve.actors.models.transformers.outline import WholeModel, read_whole_model
@@ -14,6 +16,8 @@ from pissa_serve.clients.schemas.layout import Layout
 from pissa_serve.clients.schemas.pools import BaseFacts, PoolRequest
 
 DEFAULT_SEQUENCE_TOKENS = 2**15
+
+ReadWhole = Callable[[Mapping[str, Any], Shapes], WholeModel]
 
 
 @dataclass(frozen=True)
@@ -26,12 +30,15 @@ class PoolPlan:
     architecture: Architecture | WholeModel
 
 
-def plan_pool(request: PoolRequest) -> PoolPlan:
-    """Unless told otherwise a pool takes the fewest ranks that its layout allows, leaving the rest to init jobs."""
+def plan_pool(request: PoolRequest, read_whole: ReadWhole = read_whole_model) -> PoolPlan:
+    """Unless told otherwise a pool takes the fewest ranks that its layout allows, leaving the rest to init jobs.
+
+    A process that must stay free of torch gives a `read_whole` that works in another.
+    """
     source = resolve_source(request.model, request.revision)
     refuse_residual(source)
     sharded = read_architecture(source.config, source.shapes)
-    architecture = sharded or read_whole_model(source.config, source.shapes)
+    architecture = sharded or read_whole(source.config, source.shapes)
     context = source.config.get("max_position_embeddings")
     if isinstance(architecture, WholeModel):
         architecture.check(request)

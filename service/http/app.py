@@ -59,7 +59,7 @@ def build_app(settings: Settings) -> FastAPI:
         database,
         Keys(database, settings.api_key),
         InitJobs(settings, records, planner, ray_jobs),
-        Pools(settings, database, coordinators),
+        Pools(settings, database, coordinators, planner.read_whole_model),
         Adapters(settings, database, intake, coordinators),
         Training(intake, uploads),
         uploads,

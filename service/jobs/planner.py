@@ -1,11 +1,14 @@
 """Checks a request against its model and the cluster."""
 
 import threading
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import ray
 
 from pissa_serve.actors.launch.reservation import available_ranks, check_cluster_fit
+from pissa_serve.actors.models.architecture import Shapes
+from pissa_serve.actors.models.transformers.outline import WholeModel, read_whole_model
 from pissa_serve.clients.errors import PissaError, TooManyRequestsError, UnavailableError
 from pissa_serve.clients.schemas.init import InitEstimate, InitRequest
 
@@ -40,6 +43,12 @@ class PlanningActor:
         except PissaError as error:
             return error
 
+    def read_whole_model(self, config: Mapping[str, Any], shapes: Shapes) -> WholeModel | PissaError:
+        try:
+            return read_whole_model(config, shapes)
+        except PissaError as error:
+            return error
+
 
 class Planner:
     """Plans in a process of its own, since a model outside Megatron's families needs transformers and so torch."""
@@ -51,14 +60,22 @@ class Planner:
 
     def estimate(self, request: InitRequest) -> InitEstimate:
         """Raises whatever would refuse the job, its destination included."""
+        estimate: InitEstimate = self._ask(request.model, self._actor.estimate, request)
+        return estimate
+
+    def read_whole_model(self, config: Mapping[str, Any], shapes: Shapes) -> WholeModel:
+        whole: WholeModel = self._ask("the model", self._actor.read_whole_model, config, shapes)
+        return whole
+
+    def _ask(self, model: str, method: Any, *arguments: object) -> Any:
         if not self._places.acquire(blocking=False):
             raise TooManyRequestsError(f"The server is checking {MAX_WAITING} other jobs. Try again shortly.")
         try:
-            answer: InitEstimate | PissaError = ray.get(self._actor.estimate.remote(request), timeout=PLAN_SECONDS)
+            answer = ray.get(method.remote(*arguments), timeout=PLAN_SECONDS)
         except ray.exceptions.GetTimeoutError:
-            raise UnavailableError(f"Reading {request.model} took more than {PLAN_SECONDS} s.") from None
+            raise UnavailableError(f"Reading {model} took more than {PLAN_SECONDS} s.") from None
         except ray.exceptions.RayActorError:
-            raise UnavailableError(f"The planner stopped while it read {request.model}.") from None
+            raise UnavailableError(f"The planner stopped while it read {model}.") from None
         finally:
             self._places.release()
         if isinstance(answer, PissaError):

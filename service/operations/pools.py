@@ -10,7 +10,7 @@ from pissa_serve.clients.schemas.pools import Budgets, PoolInfo, PoolRequest
 from pissa_serve.service.base.access import Access
 from pissa_serve.service.base.memory.hardware import Hardware, this_machine
 from pissa_serve.service.base.memory.refusal import check_memory
-from pissa_serve.service.base.pool_plan import plan_pool
+from pissa_serve.service.base.pool_plan import ReadWhole, plan_pool
 from pissa_serve.service.base.principal import Principal
 from pissa_serve.service.base.settings import Settings
 from pissa_serve.service.operations.readiness import WriteProbe
@@ -25,8 +25,9 @@ from pissa_serve.service.records.views import pool_info
 class Pools:
     """Every tenant sees and may use every pool. Routes keep starting and stopping to the administrator."""
 
-    def __init__(self, settings: Settings, database: Database, coordinators: Coordinators) -> None:
+    def __init__(self, settings: Settings, database: Database, coordinators: Coordinators, read: ReadWhole) -> None:
         self._settings, self._database, self._coordinators = settings, database, coordinators
+        self._read_whole = read
         self.records, self._probe = PoolRecords(database), WriteProbe(database)
 
     def all(self, principal: Principal) -> tuple[PoolInfo, ...]:
@@ -38,7 +39,7 @@ class Pools:
     def start(self, principal: Principal, request: PoolRequest) -> PoolInfo:
         """Starting a running pool with the same settings changes nothing. A budget left open agrees with any."""
         Access(self._settings, principal).model(request.model)
-        plan = plan_pool(request)
+        plan = plan_pool(request, self._read_whole)
         if not any(row.wanted and row.name == plan.settings.name for row in self.records.all()):
             check_cluster_fit(plan.facts.layout.ranks)
             check_memory(plan, _embedded_machine(), self._host_bytes_taken())

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from pissa_serve.clients import Client
-from pissa_serve.clients.errors import AuthenticationError, ForbiddenError, InvalidRequestError
+from pissa_serve.clients.errors import AuthenticationError, ForbiddenError, InvalidRequestError, LayoutError
 from pissa_serve.service.hosting.ports import free_port
 from tests.pissa_server import pissa
 from tests.postgres import PASSWORD
@@ -206,6 +206,8 @@ def test_no_secret_is_in_an_answer_a_log_or_a_stored_file(server, finished_job):
 
 def test_the_api_process_has_no_torch_even_after_planning_a_model_that_needs_it(server):
     assert server.admin.estimate_init(tiny_model("gpt_neox"), rank=2).matrices
+    with pytest.raises(LayoutError, match="runs through transformers"):
+        server.admin.start_pool(tiny_model("gpt_neox"), tp=2)
 
     def has_torch(title):
         processes = server.processes(title)

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 from sqlalchemy import event, text
 
+from pissa_serve.actors.models.transformers.outline import read_whole_model
 from pissa_serve.clients.errors import QuotaError, UnavailableError
 from pissa_serve.clients.schemas.columns import BatchRequest, Scores
 from pissa_serve.service.operations import readiness
@@ -17,6 +18,10 @@ from pissa_serve.service.records.tables import ProbeRow, RequestRow, now
 from tests.service.operations.conftest import ANN, BOB, NEXT, Replica, batch, columns
 
 pytestmark = pytest.mark.records
+
+
+def pools_of(replica):
+    return Pools(replica.settings, replica.database, replica.coordinators, read_whole_model)
 
 
 def test_results_count_until_they_are_dropped(replica):
@@ -52,7 +57,7 @@ def test_results_count_until_they_are_dropped(replica):
 
 def test_a_database_that_takes_no_writes_is_not_ready(replica, monkeypatch):
     monkeypatch.setattr(readiness, "FRESH_SECONDS", 0)
-    database, pools = replica.database, Pools(replica.settings, replica.database, replica.coordinators)
+    database, pools = replica.database, pools_of(replica)
 
     def refuse(connection, _):
         """SQLite may grow no further. PostgreSQL cannot be filled here, and is as after a failover."""
@@ -74,7 +79,7 @@ def test_a_database_that_takes_no_writes_is_not_ready(replica, monkeypatch):
 
 
 def test_a_pools_queue_is_counted_whatever_its_state(replica):
-    pools, adapter = Pools(replica.settings, replica.database, replica.coordinators), replica.adapter(ANN)
+    pools, adapter = pools_of(replica), replica.adapter(ANN)
     requests = [asyncio.run(replica.training.run(ANN, adapter, batch(), NEXT)) for _ in range(3)]
     assert pools.stop(ANN, requests[0].pool).queued_requests == 4
     asyncio.run(replica.futures.cancel(ANN, requests[0].id))
