@@ -208,12 +208,16 @@ def test_a_queue_outlasts_a_stop_and_a_start_with_less_room(victim, client):
     adapter, twin = (client.create_adapter(name, rank=4) for name in ("shrinking", model))
     for each in (adapter, twin):
         train(each, long)
+    foreign = twin.save().result()  # its load must fail: no later start of the pool could mend it
+    index = json.loads((file := Path(foreign.location, "checkpoint.json")).read_text())
+    file.write_text(json.dumps(index | {"base": index["base"] | {"fingerprint": "0" * 64}}))
     with victim.server.slow_ranks():  # so that nothing runs, and no snapshot replaces the log, before the stop
         rank = max(victim.server.processes("ray::RankActor"), key=psutil.Process.create_time)
         rank.kill()
         futures = [adapter.train_step(long, **dict(ADAM)), adapter.save()]
         futures.append(client.sampler("shrinking").sample(long[0].tokens, max_tokens=2))
-        assert admin.stop_pool(first.id).queued_requests == 3
+        futures.append(adapter.load(foreign))
+        assert admin.stop_pool(first.id).queued_requests == 4
     assert victim.server.request("DELETE", f"/v1/adapters/{adapter.id}").status_code == 202
 
     admin.start_pool(model, name="shrinking", device_bytes=1000, max_sequence_tokens=100)
@@ -224,6 +228,8 @@ def test_a_queue_outlasts_a_stop_and_a_start_with_less_room(victim, client):
     assert futures[0].result() == twin.train_step(long, **dict(ADAM)).result()
     assert_identical(read_state(futures[1].result().location), state(twin))
     assert futures[2].cancel()
+    with pytest.raises(ArtifactError, match="The checkpoint belongs to"):
+        futures[3].result()
     eventually(lambda: [each.id for each in client.list_adapters()] == [twin.id])
     admin.stop_pool(first.id)
     eventually(lambda: len(victim.server.processes("ray::RankActor")) == 1)
