@@ -13,7 +13,7 @@ FOLDERS = {
     "transformer-engine": ["training", "sampling", "adapters", "models"],
 }
 LABELS = {"torch": "Tests", "transformer-engine": "Tests with Transformer Engine"}
-A_FEW = "test_a_zero_matrix or (test_every_family_on_one_rank and qwen3_moe)"
+A_FEW = "test_a_zero_matrix or test_layouts[experts_on_one_rank]"
 """On the CPU all are imported, and only these run."""
 MOST_WORKERS, MOST_NAMED = 8, 5
 

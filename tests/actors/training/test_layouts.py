@@ -84,6 +84,7 @@ def assert_starts_from_the_top_components(model, state, scale):
     ("family", "layout", "settings"),
     [
         ("llama", {}, {}),
+        pytest.param("qwen3_moe", {}, {}, id="experts_on_one_rank"),  # scripts/gpu-check picks it by this name
         ("llama", {"tp": 2, "pp": 2}, {}),
         ("qwen3", {"ranks": 2}, {}),
         ("qwen2", {"tp": 2, "ranks": 4}, {"recompute": True}),
