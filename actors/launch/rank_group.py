@@ -143,6 +143,8 @@ class RankGroup:
         watchdog = Watchdog(len(calls))
         try:
             while pending:
+                if cancelled and cancelled():  # before the wait, or calls that end within one would never ask
+                    raise JobCancelledError("The job was cancelled.")
                 ready, _ = ray.wait(list(pending), num_returns=len(pending), timeout=POLL_SECONDS)
                 for call in ready:
                     rank = pending.pop(call)
@@ -152,8 +154,6 @@ class RankGroup:
                         deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
                 if on_progress and not failures:
                     self._relay(on_progress, watchdog, list(pending.values()))
-                if pending and cancelled and cancelled():
-                    raise JobCancelledError("The job was cancelled.")
                 if time.monotonic() >= deadline:
                     break
             if pending and not failures:

@@ -106,7 +106,8 @@ def test_cpu_ranks_are_forks_that_draw_their_own_numbers_and_die_with_their_stan
         group.call(Method("total"))
 
 
-def test_a_failed_or_cancelled_start_frees_the_placement_group(ray_cluster):
+def test_a_failed_or_cancelled_start_frees_the_placement_group(ray_cluster, monkeypatch):
+    monkeypatch.setattr("pissa_serve.actors.launch.rank_group.POLL_SECONDS", 60)  # every call ends within one wait
     with pytest.raises(ModelError, match="negative"):
         RankGroup(1, WORKER, -1)
     with pytest.raises(JobCancelledError):
