@@ -20,6 +20,7 @@ BENCHMARKS = {
     "real_models": ["real_models"],
     "producer_memory": ["producer_memory"],
     "precision": ["precision"],
+    "qpissa": ["qpissa"],
     "training": ["training"],
     "moe_training": ["moe_training"],
     "overhead": ["overhead"],

@@ -38,7 +38,7 @@ class Creator:
         layout = self._checked_layout(name, spec, frozen)
         if origin is not None:
             tensors = together(lambda: self._read(spec, layout, origin))
-        elif spec.init == "pissa":
+        elif spec.init != "lora":
             tensors = self._from_decomposition(spec, layout)
         else:
             tensors = together(lambda: origins.fresh(spec, layout, self._pissa))

@@ -37,7 +37,7 @@ class _Update:
 
     def __call__(self, projection: Projection) -> Factors:
         a, b = self._weights.read(projection)
-        if self.index.init == "lora":
+        if self.index.init != "pissa":
             return a, b
         a0, b0 = self._starts.read(projection, "start")
         return torch.cat((a - a0, a0)), torch.cat((b, b - b0), 1)

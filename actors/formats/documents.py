@@ -1,7 +1,7 @@
 """The JSON files of models and artifacts."""
 
 import json
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 
@@ -31,7 +31,7 @@ def parse_object(data: bytes, name: str, error: type[PissaError]) -> dict[str, A
 def read_document(store: ObjectStore, key: str, schema: type[Document]) -> Document:
     """One of our own versioned files. A damaged or newer one raises ArtifactError."""
     fields = parse_object(store.read(key), store.url(key), ArtifactError)
-    version, known = fields.get("version"), schema.model_fields["version"].default
+    version, known = fields.get("version"), max(get_args(schema.model_fields["version"].annotation))
     if isinstance(version, int) and version > known:
         raise ArtifactError(
             f"{store.url(key)} has format version {version}, and this release reads up to {known}. Upgrade pissa-serve."

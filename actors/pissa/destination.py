@@ -14,7 +14,18 @@ from pissa_serve.actors.storage.store import ObjectStore, record_of
 from pissa_serve.clients.errors import ArtifactError, ConflictError, NotFoundError
 from pissa_serve.clients.schemas.manifest import MANIFEST_NAME, Manifest
 
-_RESULT_SETTINGS = ("rank", "alpha", "rslora", "expert_rank", "dtype", "adapter_dtype", "expert_format", "seed")
+_RESULT_SETTINGS = (
+    "init",
+    "rank",
+    "alpha",
+    "rslora",
+    "expert_rank",
+    "expert_sharing",
+    "dtype",
+    "adapter_dtype",
+    "expert_format",
+    "seed",
+)
 
 
 def read_manifest(store: ObjectStore) -> Manifest | None:

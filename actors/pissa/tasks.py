@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from pissa_serve.actors.formats.checkpoint_index import shard_name
 from pissa_serve.actors.formats.projection import Projection
@@ -47,6 +47,11 @@ class Task:
     @property
     def projections(self) -> list[Projection]:
         return [projection for batch in self.batches for projection in batch.projections]
+
+    @property
+    def group(self) -> Literal["tp", "etp", "experts"]:
+        """Which of Megatron's process groups its team is."""
+        return "tp" if self.projections[0].expert is None else "etp"
 
 
 def deal(costs: Mapping[Key, int], takers: int) -> dict[Key, int]:

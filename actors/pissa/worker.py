@@ -44,7 +44,7 @@ class InitWorker:
             )
         self._groups: Groups | None = None
         # Importing Megatron takes seconds. Ranks that share no matrix and verify nothing have no use for its groups.
-        if plan.architecture is not None and (plan.settings.verify or max(plan.layout.tp, plan.layout.etp) > 1):
+        if plan.architecture is not None and (plan.settings.verify or any(len(task.team) > 1 for task in plan.tasks)):
             from pissa_serve.actors.models.megatron.process_groups import join
 
             self._groups = join(plan.layout)
@@ -84,7 +84,7 @@ class InitWorker:
                 continue
             group = None
             if self._groups is not None and len(task.team) > 1:
-                group = self._groups.tp if task.projections[0].expert is None else self._groups.etp
+                group = getattr(self._groups, task.group)
             decomposer = Decomposer(self._weights, self._plan.settings, group, self._device)
             if receipt := decomposer.run(task, self._store.at(CHECKPOINT)):
                 self._workspace.add_receipt(key, receipt)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, cast
 
 import typer
 
-from pissa_serve.clients.cli.init import ListOptionsCommand
+from pissa_serve.clients.cli.init import SHARING_HELP, ListOptionsCommand
 from pissa_serve.clients.cli.sides import JsonOption, ServerOption, connect
 
 app = typer.Typer(help="Create, train, save and export adapters in a server's pools.", no_args_is_help=True)
@@ -31,7 +31,7 @@ def create(
     context: typer.Context,
     model: Annotated[str, typer.Argument(help="The pool's model.")],
     rank: Annotated[int | None, typer.Option("--rank", "-r")] = None,
-    init: Annotated[str | None, typer.Option(help="lora (the default) or pissa.")] = None,
+    init: Annotated[str | None, typer.Option(help="lora (the default), pissa or orthonormal.")] = None,
     alpha: Annotated[float | None, typer.Option(help="Default: the rank.")] = None,
     rslora: Annotated[bool | None, typer.Option(help="Scale by alpha/√rank.")] = None,
     targets: Annotated[list[str] | None, typer.Option(help="Projections, such as q_proj v_proj. Default: all.")] = None,
@@ -48,6 +48,7 @@ def create(
     checkpoint: CheckpointOption = None,
     peft: PeftOption = None,
     optimizer: OptimizerOption = None,
+    expert_sharing: Annotated[str | None, typer.Option(help=SHARING_HELP)] = None,
     server: ServerOption = None,
 ) -> None:
     """Make an adapter and print its id."""

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from pissa_serve.clients.schemas.init import InitRequest
 
 OFFLINE_GROUP = "pissa_serve.offline"
+SHARING_HELP = "none (the default), or outer: a layer's experts share the factor on the hidden side."
 _NAMES = r"[\w,][\w.,*]*"
 _LIST_ITEMS = {"--targets": _NAMES, "--exclude-targets": _NAMES, "--layers": r"[0-9,][0-9,-]*"}
 
@@ -66,6 +67,8 @@ def init(
     ] = None,
     layers: Annotated[list[str] | None, _adapter("Layers from 0, such as 0-3,7. Default: all.")] = None,
     expert_rank: Annotated[int | None, _adapter("The rank for routed experts. Default: the rank.")] = None,
+    expert_sharing: Annotated[str | None, _adapter(SHARING_HELP)] = None,
+    init: Annotated[str | None, _adapter("pissa (the default), or orthonormal, which needs no residual.")] = None,
     adapter_dtype: Annotated[str | None, _adapter("Default: float32.")] = None,
     expert_format: Annotated[str | None, _adapter("per-expert (the default, if PEFT loads it) or fused.")] = None,
     seed: Annotated[int | None, _adapter("The solver's seed. Default: 0.")] = None,

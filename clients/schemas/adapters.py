@@ -10,7 +10,7 @@ from pissa_serve.clients.schemas.lora import Exclusions, LoraOptions, LoraRank, 
 from pissa_serve.clients.schemas.pools import Tier
 from pissa_serve.clients.schemas.training import AdapterDType
 
-Init = Literal["lora", "pissa"]
+Init = Literal["lora", "pissa", "orthonormal"]
 AdapterStatus = Literal["creating", "ready", "deleting", "deleted"]
 
 

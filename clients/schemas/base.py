@@ -2,7 +2,16 @@
 
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SerializerFunctionWrapHandler,
+    StringConstraints,
+    model_serializer,
+    model_validator,
+)
 
 MAX_KEYS = 1000
 
@@ -41,6 +50,29 @@ class Schema(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
     _check_keys = model_validator(mode="before")(_few_keys)
+
+
+ADDED = "added since the first release"
+"""Marks a field of a `GrownSchema`, as in `Annotated[int, ADDED]`."""
+
+
+class GrownSchema(Schema):
+    """An input that older releases read too. They refuse keys they do not know, so unused new ones are not written."""
+
+    @property
+    def uses_additions(self) -> bool:
+        return any(self._additions().values())
+
+    def _additions(self) -> dict[str, bool]:
+        """Whether each added field differs from its default."""
+        added = {name: field for name, field in type(self).model_fields.items() if ADDED in field.metadata}
+        return {name: getattr(self, name) != field.default for name, field in added.items()}
+
+    @model_serializer(mode="wrap")
+    def _without_unused_additions(self, serialize: SerializerFunctionWrapHandler):  # type: ignore[no-untyped-def]
+        """Without a return type, the schema stays that of the fields."""
+        used = self._additions()
+        return {name: value for name, value in serialize(self).items() if used.get(name, True)}
 
 
 class Answer(BaseModel):

@@ -1,10 +1,10 @@
 """An init job's request, plan and progress."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
-from pissa_serve.clients.schemas.base import Answer, DType, Location, Seed
+from pissa_serve.clients.schemas.base import ADDED, Answer, DType, Location, Seed
 from pissa_serve.clients.schemas.layout import Layout, LayoutOptions
 from pissa_serve.clients.schemas.lora import Exclusions, LoraSettings
 
@@ -18,6 +18,9 @@ class InitRequest(LayoutOptions, Exclusions, LoraSettings):
     model: Location = Field(description="A Hub id, a folder or an s3:// prefix.")
     revision: str | None = Field(None, min_length=1, max_length=200, description="A Hub branch, tag or commit.")
     output: Location | None = Field(None, description="A folder or an s3:// prefix. Default: the server's store.")
+    init: Annotated[Literal["pissa", "orthonormal"], ADDED] = Field(
+        "pissa", description="orthonormal: A is the top right singular vectors and B is zero, so there is no residual."
+    )
     dtype: DType | None = Field(None, description="The residual's dtype. Default: the checkpoint's.")
     adapter_dtype: DType = "float32"
     expert_format: ExpertFormat | None = Field(

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Literal
 
-from pydantic import Field, SerializerFunctionWrapHandler, StringConstraints, model_serializer
+from pydantic import Field, StringConstraints
 
-from pissa_serve.clients.schemas.base import Schema, at_most
+from pissa_serve.clients.schemas.base import ADDED, GrownSchema, at_most
 
 MAX_TARGETS = 256
 LoraRank = Annotated[int, Field(ge=1, le=65536)]
@@ -14,9 +14,10 @@ Target = Annotated[str, StringConstraints(min_length=1, max_length=200)]
 Layer = Annotated[int, Field(ge=0)]
 Targets = Annotated[tuple[Target, ...], Field(min_length=1, max_length=MAX_TARGETS), at_most(MAX_TARGETS)]
 Layers = Annotated[tuple[Layer, ...], Field(min_length=1, max_length=4096), at_most(4096)]
+ExpertSharing = Literal["none", "outer"]
 
 
-class LoraOptions(Schema):
+class LoraOptions(GrownSchema):
     """All of an adapter's shape that has a default."""
 
     alpha: float | None = Field(None, ge=1e-6, le=1e6, description="Default: the rank.")
@@ -28,19 +29,17 @@ class LoraOptions(Schema):
     )
     layers: Layers | None = Field(None, description="Layer numbers, from 0. Default: all.")
     expert_rank: LoraRank | None = Field(None, description="Rank of each routed expert's adapter. Default: the rank.")
-
-
-class Exclusions(Schema):
-    """Part of a request only. What is stored lists the targets that remain."""
-
-    exclude_targets: Targets | None = Field(
-        None, description="Projections to leave out, such as k_proj, or whole modules, such as experts."
+    expert_sharing: Annotated[ExpertSharing, ADDED] = Field(
+        "none", description="outer: a layer's routed experts share one A for gate and up, and one B for down."
     )
 
-    @model_serializer(mode="wrap")
-    def _readable_by_older_releases(self, serialize: SerializerFunctionWrapHandler):  # type: ignore[no-untyped-def]
-        """They refuse settings that they do not know. Without a return type, the schema stays that of the fields."""
-        return {name: value for name, value in serialize(self).items() if (name, value) != ("exclude_targets", None)}
+
+class Exclusions(GrownSchema):
+    """Part of a request only. What is stored lists the targets that remain."""
+
+    exclude_targets: Annotated[Targets | None, ADDED] = Field(
+        None, description="Projections to leave out, such as k_proj, or whole modules, such as experts."
+    )
 
 
 class LoraSettings(LoraOptions):

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pissa_serve.actors.adapters.peft_import import read_peft_adapter
 from pissa_serve.actors.adapters.spec import AdapterSpec, FromCheckpoint, FromPeft
 from pissa_serve.actors.distributed.refusals import OtherBaseError
-from pissa_serve.actors.formats.checkpoint_index import read_index
+from pissa_serve.actors.formats.checkpoint_index import read_index, shard_specs
 from pissa_serve.actors.formats.projection import select_projections
 from pissa_serve.actors.models.stage import Outline
 from pissa_serve.actors.storage.store import open_store
@@ -61,20 +61,21 @@ class Starts:
             start = Start(spec, origin, gradient=pending)
         if row.settings and self._shape(_spec(row)) != self._shape(start.spec):
             raise ArtifactError(
-                f"The weights at {store.location} differ from this adapter in init, rank, scale or targets. "
+                f"The weights at {store.location} differ from this adapter in init, rank, scale, sharing or targets. "
                 "Create a new adapter from them."
             )
         return replace(start, spec=replace(start.spec, seed=row.seed, dtype=row.dtype, expert_dtype=row.expert_dtype))
 
     def _snapshot_bytes(self, spec: AdapterSpec) -> int:
         targeted = select_projections(self._architecture.projections, spec.settings)
-        parameters = sum(p.rank_under(spec.settings) * (p.in_features + p.out_features) for p in targeted)
-        return 4 * parameters * len(spec.kinds)
+        weights = shard_specs(targeted, spec.settings, ["weight"])
+        return len(spec.kinds) * sum(tensor.nbytes for tensor in weights.values())
 
     def _shape(self, spec: AdapterSpec) -> object:
         """The same for all spellings of the same settings."""
         targeted = select_projections(self._architecture.projections, spec.settings)
-        return spec.init, spec.settings.scale, [(p.name, p.rank_under(spec.settings)) for p in targeted]
+        ranks = [(p.name, p.rank_under(spec.settings)) for p in targeted]
+        return spec.init, spec.settings.scale, spec.settings.expert_sharing, ranks
 
 
 def _sampler(settings: Settings, frozen: Frozen) -> Start:

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from pissa_serve.clients.cli.init import SHARING_HELP
 from pissa_serve.clients.cli.sides import JsonOption
 from pissa_serve.clients.errors import InvalidRequestError, UnavailableError
 
@@ -33,7 +34,7 @@ def train(
     plain: Annotated[bool, _data("Do not use the model's chat template.", "--plain")] = False,
     max_tokens: Annotated[int | None, _data("The longest example. Default: the pool's limit.")] = None,
     skip_long: Annotated[bool, _data("Leave out longer examples, in place of stopping.", "--skip-long")] = False,
-    init: Annotated[str | None, _adapter("pissa (the default) or lora.")] = None,
+    init: Annotated[str | None, _adapter("pissa (the default), lora or orthonormal.")] = None,
     rank: Annotated[int | None, _adapter("Default: 16.", "--rank", "-r")] = None,
     alpha: Annotated[float | None, _adapter("Default: the rank.")] = None,
     rslora: Annotated[bool, _adapter("Scale by alpha/√rank.", "--rslora")] = False,
@@ -43,6 +44,7 @@ def train(
     ] = None,
     layers: Annotated[list[str] | None, _adapter("Layers from 0, such as 0-3,7. Default: all.")] = None,
     expert_rank: Annotated[int | None, _adapter("The rank for routed experts. Default: the rank.")] = None,
+    expert_sharing: Annotated[str | None, _adapter(SHARING_HELP)] = None,
     epochs: Annotated[int | None, _steps("Default: 1.")] = None,
     batch_size: Annotated[int | None, _steps("Examples in a step. Default: 8.")] = None,
     learning_rate: Annotated[float | None, _steps("The peak. Default: 1e-4.", "--learning-rate", "--lr")] = None,
