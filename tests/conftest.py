@@ -16,6 +16,8 @@ os.environ.update(
     OMP_WAIT_POLICY="PASSIVE",  # threads that spin would hold up the other tests' processes
     PYTORCH_NVML_BASED_CUDA_CHECK="1",  # asking for a GPU must not start CUDA in the ranks' fork server
     HF_HUB_DISABLE_PROGRESS_BARS="1",
+    # PEFT imports bitsandbytes, which on some CPUs would fetch this kernel from the Hub and run it.
+    LOCAL_KERNELS=f"kernels-community/quantization-bitsandbytes={os.devnull}",
     TINKER_BASE_URL="http://127.0.0.1:0",  # the SDK's default is the hosted service; fixtures put the test server here
     TINKER_TELEMETRY="0",
 )
