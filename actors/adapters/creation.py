@@ -14,7 +14,7 @@ from pissa_serve.actors.formats.checkpoint_index import read_index
 from pissa_serve.actors.formats.projection import HEAD, select_projections
 from pissa_serve.actors.formats.tensor_reader import TensorReader
 from pissa_serve.actors.models.stage import Stage
-from pissa_serve.actors.pissa.cache import PissaCache
+from pissa_serve.actors.pissa.cache import PissaCache, Start
 from pissa_serve.actors.storage.store import open_store
 from pissa_serve.clients.errors import ArtifactError, ConflictError, JobCancelledError, PissaError
 from pissa_serve.clients.schemas.lora import LoraSettings
@@ -39,9 +39,9 @@ class Creator:
         if origin is not None:
             tensors = together(lambda: self._read(spec, layout, origin))
         elif spec.init != "lora":
-            tensors = self._from_decomposition(spec, layout)
+            tensors = self._from_decomposition(spec, layout, spec.init)
         else:
-            tensors = together(lambda: origins.fresh(spec, layout, self._pissa))
+            tensors = together(lambda: origins.fresh(spec, layout))
         self._add(name, spec, layout, frozen, tensors)
 
     def begin(self, name: str, spec: AdapterSpec, origin: Origin, frozen: bool) -> None:
@@ -89,10 +89,10 @@ class Creator:
         build = functools.partial(origins.on_device, tensors, spec, layout, frozen, self._stage.groups.device)
         self._store.add(name, spec, layout, frozen, build)
 
-    def _from_decomposition(self, spec: AdapterSpec, layout: FlatLayout) -> origins.Tensors:
+    def _from_decomposition(self, spec: AdapterSpec, layout: FlatLayout, init: Start) -> origins.Tensors:
         targeted = select_projections(self._stage.architecture.projections, spec.settings)
-        self._pissa.prepare([p for p in targeted if p.name != HEAD], spec.settings)
-        tensors = together(lambda: origins.fresh(spec, layout, self._pissa))
+        decomposed = self._pissa.prepare([p for p in targeted if p.name != HEAD], spec.settings, init)
+        tensors = together(lambda: origins.fresh(spec, layout, decomposed))
         self._store.count_cache(self._pissa.nbytes, self._pissa.clear)
         return tensors
 

@@ -27,12 +27,14 @@ class Slot:
     rank: int
     offsets: tuple[int, int]
     """Of A and B."""
+    shares: bool
+    """Whether its experts have one factor between them. See `is_replicated`."""
 
     def view(self, flat: Tensor, factor: int, origin: int = 0) -> Tensor:
         """A [experts, r, in] or Bᵀ [experts, r, out], where `flat` holds the layout's elements from `origin` on."""
-        shape = _shape(self.site, self.shard, self.rank, factor)
+        shape = _shape(self.site, self.shard, self.rank, factor, self.shares)
         start = self.offsets[factor] - origin
-        return flat[start : start + shape.numel()].view(shape)
+        return flat[start : start + shape.numel()].view(shape).expand(self.site.experts, -1, -1)
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ class Region:
     experts: bool
     replicated: bool
     """Whether each tensor-parallel rank holds the whole factor, and so computes only a part of its gradient."""
+    shared: bool
+    """Whether the same goes for each expert-parallel rank, because all experts share these factors."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,7 @@ class Section:
     experts: bool
     places: Tensor
     """Where its factors lie within it, as `FactorTable` takes them."""
+    shares: bool
 
 
 class FlatLayout:
@@ -70,22 +75,29 @@ class FlatLayout:
             for shard in site.shards
             if any(projection.name in self._names for projection in shard.projections)
         ]
+        self._sharing = settings.expert_sharing == "outer"
         offsets: dict[tuple[Shard, int], int] = {}
         self.regions: list[Region] = []
         self.size = 0
         for experts, replicated in itertools.product((False, True), (True, False)):
-            starts = []
+            starts, shared = [], self._sharing and experts and replicated
             for factor in (A, B):
                 starts.append(self.size)
                 for site, shard, rank in targeted:
-                    if site.is_expert == experts and is_replicated(site, factor) == replicated:
-                        offsets[shard, factor] = self.size
-                        self.size += _shape(site, shard, rank, factor).numel()
+                    if site.is_expert != experts or is_replicated(site, factor) != replicated:
+                        continue
+                    if (shard, factor) not in offsets:
+                        for holder in site.shards if shared else [shard]:
+                            offsets[holder, factor] = self.size
+                        self.size += _shape(site, shard, rank, factor, shared).numel()
                         self.size += -self.size % FACTOR_ALIGNMENT
             self.size += -self.size % ALIGNMENT
             if self.size > starts[A]:
-                self.regions.append(Region(slice(starts[A], self.size), starts[B], experts, replicated))
-        self.slots = {s: Slot(site, s, rank, (offsets[s, A], offsets[s, B])) for site, s, rank in targeted}
+                self.regions.append(Region(slice(starts[A], self.size), starts[B], experts, replicated, shared))
+        self.slots = {
+            shard: Slot(site, shard, rank, (offsets[shard, A], offsets[shard, B]), self._sharing and site.is_expert)
+            for site, shard, rank in targeted
+        }
         self.sections = [
             self._section(sites, list(regions)) for _, regions in itertools.groupby(self.regions, lambda r: r.experts)
         ]
@@ -103,16 +115,22 @@ class FlatLayout:
 
     def _section(self, sites: Iterable[Site], regions: list[Region]) -> Section:
         start, experts, places = regions[0].elements.start, regions[0].experts, []
+        shares = self._sharing and experts
         for site in sites:
             slots = [self.slots.get(shard) if site.is_expert == experts else None for shard in site.shards]
             a, b = ([slot.offsets[factor] - start if slot else 0 for slot in slots] for factor in (A, B))
-            places.append(site_places(a, b, [slot.rank if slot else 0 for slot in slots]))
-        return Section(slice(start, regions[-1].elements.stop), experts, torch.stack(places))
+            ranks = [slot.rank if slot else 0 for slot in slots]
+            places.append(site_places(a, b, ranks))
+            if shares:  # the first part's place has the one A of the site, whichever parts are targeted
+                places[-1][A, 0] = torch.tensor([max(a), max(ranks)])
+        return Section(slice(start, regions[-1].elements.stop), experts, torch.stack(places), shares)
 
 
 def is_replicated(site: Site, factor: int) -> bool:
+    """Whether tensor parallelism leaves the factor whole. In experts, that is the one on the hidden side."""
     return site.splits_inputs == (factor == B)
 
 
-def _shape(site: Site, shard: Shard, rank: int, factor: int) -> torch.Size:
-    return torch.Size((site.experts, rank, len(shard.inputs) if factor == A else shard.width))
+def _shape(site: Site, shard: Shard, rank: int, factor: int, shares: bool) -> torch.Size:
+    experts = 1 if shares and is_replicated(site, factor) else site.experts
+    return torch.Size((experts, rank, len(shard.inputs) if factor == A else shard.width))

@@ -63,6 +63,8 @@ def _total_gradient(adapter: AdapterState, groups: Groups) -> Tensor:
     gradient = adapter.tensors.pop("partial")
     for region in adapter.layout.regions:
         tensor, data = (groups.etp, groups.expert_dp) if region.experts else (groups.tp, groups.dp)
+        if region.shared:
+            tensor = groups.experts
         for group in (tensor, data) if region.replicated else (data,):
             if group.size() > 1:
                 dist.all_reduce(gradient[region.elements], group=group)
@@ -138,7 +140,7 @@ def _norm(gradient: Tensor, layout: FlatLayout, groups: Groups) -> float:
     squares = torch.zeros((), dtype=torch.float64, device=groups.device)
     for region in layout.regions:
         tensor, data = (place.etp, place.expert_dp) if region.experts else (place.tp, place.dp)
-        if data == 0 and (tensor == 0 or not region.replicated):
+        if data == 0 and (tensor == 0 or not region.replicated) and (place.ep == 0 or not region.shared):
             # A single fp32 sum over millions of elements would lose digits.
             norms = gradient[region.elements].view(-1, ALIGNMENT).norm(dim=1)
             squares += norms.double().square().sum()

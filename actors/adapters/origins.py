@@ -15,7 +15,7 @@ from pissa_serve.actors.adapters.spec import AdapterSpec
 from pissa_serve.actors.adapters.state import AdapterState, inventory
 from pissa_serve.actors.formats.checkpoint import CheckpointReader, Factors
 from pissa_serve.actors.formats.projection import HEAD, Projection
-from pissa_serve.actors.pissa.cache import PissaCache
+from pissa_serve.clients.schemas.lora import LoraSettings
 
 Tensors = dict[str, Tensor]
 """Those of an adapter's tensors that are not zero."""
@@ -39,23 +39,29 @@ def filled(layout: FlatLayout, factors: Callable[[Projection], Factors]) -> Tens
     return flat
 
 
-def fresh(spec: AdapterSpec, layout: FlatLayout, cache: PissaCache) -> Tensors:
-    """The output head always starts as plain LoRA, which for a PiSSA adapter means starting factors of zero."""
+def fresh(spec: AdapterSpec, layout: FlatLayout, decomposed: Callable[[Projection], Factors] | None = None) -> Tensors:
+    """`decomposed` gives this rank's slices of a start from the base's singular vectors, at scale 1.
+
+    The output head always starts as plain LoRA, which for a PiSSA adapter means starting factors of zero.
+    """
     weight, plain = torch.zeros(layout.size), []
+    to_scale = spec.settings.scale**-0.5 if spec.init == "pissa" else 1.0
     for projection, shard, a, b in layout.factors(weight):
-        if spec.init == "pissa" and projection.name != HEAD:
-            cache.copy_into(projection, spec.settings.scale, a, b)
+        if decomposed and projection.name != HEAD:
+            for view, factor in zip((a, b), decomposed(projection), strict=True):
+                view.copy_(factor).mul_(to_scale)
         else:
             plain.append((projection, shard.inputs, a))
     tensors = {"weight": weight, "start": weight.clone()} if spec.init == "pissa" else {"weight": weight}
     for projection, inputs, a in plain:
-        a.copy_(random_a(projection, len(a), spec.seed)[:, inputs.start : inputs.stop])
+        a.copy_(random_a(projection, spec.settings, spec.seed)[:, inputs.start : inputs.stop])
     return tensors
 
 
-def random_a(projection: Projection, rank: int, seed: int) -> Tensor:
-    """Uniform within ±1/√in, as in PEFT. Each projection has its own stream, so layout and targets do not matter."""
-    digest = hashlib.sha256(f"{seed}/{projection.name}".encode()).digest()
+def random_a(projection: Projection, settings: LoraSettings, seed: int) -> Tensor:
+    """Uniform within ±1/√in, as in PEFT. Each A has its own stream, so layout and targets do not matter."""
+    rank, (owner, _) = projection.rank_under(settings), projection.factor_owners(settings)
+    digest = hashlib.sha256(f"{seed}/{owner}".encode()).digest()
     generator = torch.Generator().manual_seed(int.from_bytes(digest[:8]))
     bound = projection.in_features**-0.5
     return torch.empty(rank, projection.in_features).uniform_(-bound, bound, generator=generator)

@@ -80,9 +80,10 @@ class AdapterState:
         sections, scale = self.layout.sections, self.spec.settings.scale
         if self._terms is None:
             self._terms = [self._terms_of(section) for section in sections]
+        gradients = [self.tensors["partial"][None, s.elements] if learning else None for s in sections]
         return [
-            Operands(s.experts, terms, s.places, scale, self.tensors["partial"][None, s.elements] if learning else None)
-            for s, terms in zip(sections, self._terms, strict=True)
+            Operands(s.experts, terms, s.places, scale, gradient, s.shares)
+            for s, terms, gradient in zip(sections, self._terms, gradients, strict=True)
         ]
 
     def frozen_copy(self) -> dict[str, Tensor]:

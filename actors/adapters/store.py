@@ -80,8 +80,8 @@ class AdapterStore:
     ) -> None:
         """`build` makes the tensors on the device, once there is room for them."""
         sizes = self.check_new(name, spec, layout, frozen)
-        # Adapters that make way for a new PiSSA one must not push out the cache that it has just used.
-        self._make_room("device", sizes["device"], keep=[CACHE] if spec.init == "pissa" and not frozen else ())
+        # Adapters that make way for a new decomposed one must not push out the cache that it has just used.
+        self._make_room("device", sizes["device"], keep=[CACHE] if spec.init != "lora" and not frozen else ())
         adapter = together(lambda: AdapterState(spec, layout, build(), frozen))
         self._entries[name] = _Entry(sizes, spec, layout, frozen, adapter)
         self.ledger.enter(name, "device", sizes["device"])

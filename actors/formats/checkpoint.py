@@ -28,13 +28,16 @@ def write_shard(
 
     def content() -> Iterator[Bytes]:
         yield encode_header(shard_specs(projections, settings, kinds))
+        written = set()
         for kind in kinds:
             for projection in projections:
                 specs = factor_specs(projection, settings, kind)
                 for (key, spec), tensor in zip(specs.items(), factors(projection, kind), strict=True):
                     if tensor.shape != spec.shape:
                         raise ValueError(f"{key} must have the shape {spec.shape}, not {tuple(tensor.shape)}.")
-                    yield tensor_bytes(tensor.float())
+                    if key not in written:
+                        written.add(key)
+                        yield tensor_bytes(tensor.float())
 
     record = store.write(name, content())
     return ShardFile(size=record.size, sha256=record.sha256, projections=tuple(p.name for p in projections))

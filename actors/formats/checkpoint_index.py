@@ -1,7 +1,7 @@
 """`checkpoint.json`, and the names and shapes of a checkpoint's tensors. No torch."""
 
 from collections.abc import Sequence
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, StringConstraints, model_validator
 
@@ -10,6 +10,7 @@ from pissa_serve.actors.formats.documents import read_document
 from pissa_serve.actors.formats.projection import Projection
 from pissa_serve.actors.formats.tensor_files import TensorSpec
 from pissa_serve.actors.storage.store import ObjectStore
+from pissa_serve.clients.schemas.adapters import Init
 from pissa_serve.clients.schemas.base import Answer
 from pissa_serve.clients.schemas.lora import LoraSettings
 from pissa_serve.clients.schemas.manifest import FileRecord, SourceRecord
@@ -25,17 +26,23 @@ class ShardFile(FileRecord):
     projections: tuple[str, ...] = Field(description="The projections whose tensors, of every kind, are in the file.")
 
 
+def _lowest_version(fields: dict[str, Any]) -> Literal[1, 2]:
+    """Version 2 has added shared experts and the orthonormal start. Without them, a reader of version 1 will do."""
+    settings = fields.get("settings")
+    return 2 if fields.get("init") == "orthonormal" or (settings and settings.uses_additions) else 1
+
+
 class CheckpointIndex(Answer):
     """Written last. Without it there is no checkpoint."""
 
-    version: Literal[1] = 1
     base: SourceRecord = Field(description="The original model, also for PiSSA.")
     settings: LoraSettings
-    init: Literal["lora", "pissa"]
+    init: Init
     step: int = Field(ge=0, le=2**24, description="Optimizer steps taken, as far as Adam's fp32 counter goes.")
     kinds: tuple[Kind, ...] = Field(description="The tensors stored for each factor.")
     start_is_weight: bool = Field(False, description="PiSSA's starting factors equal the weights and are not stored.")
     shards: dict[ShardName, ShardFile]
+    version: Literal[1, 2] = Field(default_factory=_lowest_version)
 
     @model_validator(mode="after")
     def _check_contents(self) -> Self:
@@ -76,11 +83,14 @@ def shard_name(number: int) -> str:
 
 
 def factor_specs(projection: Projection, settings: LoraSettings, kind: Kind) -> dict[str, TensorSpec]:
-    """A [r, in] and B [out, r]: whole and in fp32, whatever layout wrote them."""
-    rank = projection.rank_under(settings)
+    """A [r, in] and B [out, r]: whole and in fp32, whatever layout wrote them.
+
+    A factor that experts share has one name, so a shard holds it once.
+    """
+    rank, (owner_of_a, owner_of_b) = projection.rank_under(settings), projection.factor_owners(settings)
     return {
-        f"{projection.name}.lora_A.{kind}": TensorSpec("F32", (rank, projection.in_features)),
-        f"{projection.name}.lora_B.{kind}": TensorSpec("F32", (projection.out_features, rank)),
+        f"{owner_of_a}.lora_A.{kind}": TensorSpec("F32", (rank, projection.in_features)),
+        f"{owner_of_b}.lora_B.{kind}": TensorSpec("F32", (projection.out_features, rank)),
     }
 
 

@@ -60,13 +60,32 @@ class Projection:
     def rank_under(self, settings: LoraSettings) -> int:
         return settings.expert_rank if self.expert is not None and settings.expert_rank else settings.rank
 
+    @property
+    def writes_hidden(self) -> bool:
+        """Of an expert's projection: whether its outputs are the hidden state, and not its inputs."""
+        return self.target == "down_proj"
+
+    def stack_under(self, settings: LoraSettings) -> str | None:
+        """With shared experts, the name of all those in its layer that have one factor between them."""
+        if self.expert is None or settings.expert_sharing == "none":
+            return None
+        return f"{self.name.rsplit('.', 2)[0]}.{'down_proj' if self.writes_hidden else 'gate_up_proj'}"
+
+    def factor_owners(self, settings: LoraSettings) -> tuple[str, str]:
+        """Whose its A and its B are: its own, or on the hidden side its stack's."""
+        outer = self.stack_under(settings) or self.name
+        return (self.name, outer) if self.writes_hidden else (outer, self.name)
+
     def is_narrow(self, settings: LoraSettings) -> bool:
         return self.rank_under(settings) > min(self.out_features, self.in_features)
 
 
 def select_projections(projections: Sequence[Projection], settings: LoraSettings) -> list[Projection]:
     """The projections that get an adapter. A setting that would have no effect is refused."""
-    return wide_enough(named_projections(projections, settings), settings)
+    chosen = wide_enough(named_projections(projections, settings), settings)
+    if settings.expert_sharing != "none":
+        _check_sharing(projections, chosen)
+    return chosen
 
 
 def named_projections(projections: Sequence[Projection], settings: LoraSettings) -> list[Projection]:
@@ -102,6 +121,15 @@ def wide_enough(chosen: Sequence[Projection], settings: LoraSettings) -> list[Pr
     if settings.expert_rank is not None:
         _refuse_any([p for p in narrow if p.expert is not None], settings)
     return [p for p in chosen if not p.is_narrow(settings)]
+
+
+def _check_sharing(projections: Sequence[Projection], chosen: Sequence[Projection]) -> None:
+    names, kinds = {p.name for p in chosen}, {(p.layer, p.target) for p in chosen if p.expert is not None}
+    if not kinds:
+        raise InvalidRequestError("Expert sharing was asked for, but no expert is targeted.")
+    for p in projections:
+        if p.expert is not None and (p.layer, p.target) in kinds and p.name not in names:
+            raise InvalidRequestError(f"Experts that share a factor are targeted all together, but {p.name} is not.")
 
 
 def _weights(projections: Sequence[Projection]) -> int:

@@ -46,9 +46,11 @@ class FactorTable:
         """For CPUs: `addresses` as lists, with offsets into the buffers for addresses."""
         return self._places.tolist()
 
-    def factors(self, site: int, factor: int, parts: range, experts: int, width: int) -> "Factors":
+    def factors(
+        self, site: int, factor: int, parts: range, experts: int, width: int, shared: bool = False
+    ) -> "Factors":
         segments = range(parts.start * self.terms, parts.stop * self.terms)
-        return Factors(self, site, factor, segments, experts, self.ranks[site], width)
+        return Factors(self, site, factor, segments, experts, self.ranks[site], width, shared)
 
 
 @dataclass(eq=False)
@@ -66,6 +68,8 @@ class Factors:
     experts: int
     rank: int
     width: int
+    shared: bool = False
+    """Whether an owner has one matrix for all its experts."""
     stacked: tuple[list[int], Tensor] | None = None
     """A CPU's copy for these owners, if the table is reused."""
 

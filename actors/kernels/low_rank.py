@@ -14,7 +14,10 @@ from pissa_serve.actors.kernels.row_groups import RowGroups
 
 @dataclass(frozen=True)
 class FactorPairs:
-    """A site's A for all its parts together, since they share their input, and each part's B."""
+    """A site's A for all its parts together, since they share their input, and each part's B.
+
+    An A that the experts share is also the same for all parts, and is there once.
+    """
 
     a: Factors
     b: Sequence[Factors]
@@ -77,8 +80,9 @@ def _parts(rows: Tensor, widths: list[int]) -> Sequence[Tensor]:
     return [rows] if len(widths) == 1 else rows.split_with_sizes(widths, 1)
 
 
-def _equal_parts(rows: Tensor, count: int) -> Sequence[Tensor]:
-    return _parts(rows, [rows.shape[1] // count] * count)
+def _inner_by_part(inner: Tensor, operands: FactorPairs) -> Sequence[Tensor]:
+    count = len(operands.b)
+    return [inner] * count if operands.a.shared else _parts(inner, [inner.shape[1] // count] * count)
 
 
 def _forward(x: Tensor, y: Tensor, product: LowRank, groups: RowGroups) -> Tensor:
@@ -86,7 +90,7 @@ def _forward(x: Tensor, y: Tensor, product: LowRank, groups: RowGroups) -> Tenso
     leaves, operands, output = _leaves(x), product.operands, y.view(len(y), -1)
     inner = leaves.contract(_as_rows(x, operands.a.dtype), operands.a, groups, product.scales)
     outputs = _parts(output, [b.width for b in operands.b])
-    for part, b, columns in zip(_equal_parts(inner, len(outputs)), operands.b, outputs, strict=True):
+    for part, b, columns in zip(_inner_by_part(inner, operands), operands.b, outputs, strict=True):
         leaves.expand(part, b, groups, columns, True)
     return inner
 
@@ -107,15 +111,18 @@ class _AddLowRank(torch.autograd.Function):
         leaves, operands = _leaves(x), product.operands
         d_parts = _parts(_as_rows(d_output, inner.dtype), [b.width for b in operands.b])
         d_inners = [leaves.contract(d, b, groups, product.scales) for d, b in zip(d_parts, operands.b, strict=True)]
-        d_inner = d_inners[0] if len(d_inners) == 1 else torch.cat(d_inners, 1)
+        if operands.a.shared:
+            d_inner = sum(d_inners[1:], d_inners[0])
+        else:
+            d_inner = d_inners[0] if len(d_inners) == 1 else torch.cat(d_inners, 1)
         d_x = torch.empty_like(x, memory_format=torch.contiguous_format)
         leaves.expand(d_inner, operands.a, groups, d_x.view(len(x), -1), False)
 
         if operands.a.table.terms > 1:
-            by_term = (len(x), len(d_parts), -1, operands.a.rank)
+            by_term = (len(x), -1, operands.a.table.terms, operands.a.rank)
             d_inner = d_inner.view(by_term)[:, :, 0].flatten(1).contiguous()
             inner = inner.view(by_term).sum(2).flatten(1)
         leaves.accumulate(product.gradients.a, d_inner, _as_rows(x, inner.dtype), groups)
-        for d_b, part, d_part in zip(product.gradients.b, _equal_parts(inner, len(d_parts)), d_parts, strict=True):
+        for d_b, part, d_part in zip(product.gradients.b, _inner_by_part(inner, operands), d_parts, strict=True):
             leaves.accumulate(d_b, part, d_part, groups)
         return d_x, d_output, None, None

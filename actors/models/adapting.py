@@ -27,14 +27,16 @@ class Operands:
     scale: float
     gradient: Tensor | None = None
     """[1, elements], laid out like a term. A backward pass adds to it."""
+    shares: bool = False
+    """Whether a site's experts have one factor between them: the one on the hidden side."""
 
 
 def adapt_with(owners: Sequence[Sequence[Operands]], reused: bool = False) -> Adapt | None:
     """An owner without operands is the bare base. `reused` says that many passes follow with nothing changed."""
-    alike: dict[tuple[bool, torch.dtype], list[Operands | None]] = defaultdict(lambda: [None] * len(owners))
+    alike: dict[tuple[bool, bool, torch.dtype], list[Operands | None]] = defaultdict(lambda: [None] * len(owners))
     for owner, sections in enumerate(owners):
         for operands in sections:
-            alike[operands.experts, operands.terms.dtype][owner] = operands
+            alike[operands.experts, operands.shares, operands.terms.dtype][owner] = operands
     banks = [_Bank(members, reused) for members in alike.values()]
 
     def adapt(site: Site, x: Tensor, y: Tensor, groups: RowGroups) -> Tensor:
@@ -47,7 +49,7 @@ def adapt_with(owners: Sequence[Sequence[Operands]], reused: bool = False) -> Ad
 
 
 class _Bank:
-    """The owners whose products one launch can compute, because they have the same dtype."""
+    """The owners whose products one launch can compute, because they have the same dtype and share alike."""
 
     def __init__(self, owners: Sequence[Operands | None], reused: bool) -> None:
         places = [owner.places if owner else None for owner in owners]
@@ -57,20 +59,26 @@ class _Bank:
         scales = [owner.scale if owner else 1.0 for owner in owners]
         device = next(owner.terms.device for owner in owners if owner)
         self._scales = None if set(scales) == {1} else torch.tensor(scales).to(device)
+        self._shares = any(owner.shares for owner in owners if owner)
         self._products: dict[int, LowRank] = {}
 
     def product(self, site: Site) -> LowRank | None:
         """None where no owner targets the site."""
         if site.number not in self._products and self._operands.ranks[site.number]:
-            gradients = _factor_pairs(self._gradients, site.number, site) if self._gradients else None
-            operands = _factor_pairs(self._operands, site.number, site)
+            gradients = _factor_pairs(self._gradients, site.number, site, self._shares) if self._gradients else None
+            operands = _factor_pairs(self._operands, site.number, site, self._shares)
             self._products[site.number] = LowRank(operands, gradients, self._scales)
         return self._products.get(site.number)
 
 
-def _factor_pairs(table: FactorTable, entry: int, site: Site) -> FactorPairs:
-    a = table.factors(entry, A, range(len(site.shards)), site.experts, len(site.shards[0].inputs))
-    b = [table.factors(entry, B, range(part, part + 1), site.experts, s.width) for part, s in enumerate(site.shards)]
+def _factor_pairs(table: FactorTable, entry: int, site: Site, shares: bool = False) -> FactorPairs:
+    shared_a, shared_b = shares and not site.splits_inputs, shares and site.splits_inputs
+    parts_of_a = range(1 if shared_a else len(site.shards))
+    a = table.factors(entry, A, parts_of_a, site.experts, len(site.shards[0].inputs), shared_a)
+    b = [
+        table.factors(entry, B, range(part, part + 1), site.experts, shard.width, shared_b)
+        for part, shard in enumerate(site.shards)
+    ]
     return FactorPairs(a, b)
 
 

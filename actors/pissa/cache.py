@@ -1,7 +1,8 @@
-"""A pool's PiSSA factors: decomposed on first use, and then cut to each adapter's rank and scale."""
+"""A pool's singular factors: decomposed on first use, and then cut to each adapter's rank."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -22,6 +23,7 @@ from pissa_serve.clients.schemas.init import InitRequest
 from pissa_serve.clients.schemas.lora import LoraSettings
 
 BASE_RANK = 64
+Start = Literal["pissa", "orthonormal"]
 
 
 def solved_rank(projection: Projection, rank: int) -> int:
@@ -32,77 +34,108 @@ def solved_rank(projection: Projection, rank: int) -> int:
     return min(max(BASE_RANK, 1 << (rank - 1).bit_length()), projection.out_features, projection.in_features)
 
 
+class _Key(NamedTuple):
+    """All that decides one factor."""
+
+    owner: str
+    factor: str
+    init: Start
+    rank: int
+    stacked: frozenset[str]
+    """The targets that were decomposed as one stack, if any."""
+
+
+_Keys = Mapping[str, tuple[_Key, _Key]]
+"""Those of A and B, by projection."""
+
+
+def _keys(projections: Sequence[Projection], settings: LoraSettings, init: Start) -> _Keys:
+    stacks: dict[str | None, set[str]] = defaultdict(set)
+    for p in projections:
+        if stack := p.stack_under(settings):
+            stacks[stack].add(p.target)
+    keys = {}
+    for p in projections:
+        solved = init, solved_rank(p, p.rank_under(settings)), frozenset(stacks[p.stack_under(settings)])
+        owner_of_a, owner_of_b = p.factor_owners(settings)
+        keys[p.name] = _Key(owner_of_a, "A", *solved), _Key(owner_of_b, "B", *solved)
+    return keys
+
+
 class PissaCache:
-    """Holds this rank's slices, at scale 1, in host memory."""
+    """Holds this rank's slices, at scale 1, in host memory. B is kept transposed, as adapters keep it."""
 
     def __init__(self, stage: Stage, source: ModelSource, weights: TensorReader, fingerprint: str) -> None:
         self._stage, self._source, self._weights, self._fingerprint = stage, source, weights, fingerprint
         self._shards = {p.name: s for site in stage.sites.values() for s in site.shards for p in s.projections}
-        self._factors: dict[tuple[str, int], Factors] = {}
-        self.solved: set[tuple[str, int]] = set()
+        self._factors: dict[_Key, Tensor] = {}
+        self._solved: set[tuple[_Key, _Key]] = set()
         """The same on all ranks, whoever holds the factors."""
 
-    def prepare(self, projections: Sequence[Projection], settings: LoraSettings) -> None:
-        """Collective: decompose what is not cached yet."""
-        missing = defaultdict(list)
+    def prepare(
+        self, projections: Sequence[Projection], settings: LoraSettings, init: Start
+    ) -> Callable[[Projection], Factors]:
+        """Collective: decompose what is not cached yet. Gives a way to this rank's slices, at scale 1."""
+        keys, missing = _keys(projections, settings, init), defaultdict(list)
         for projection in projections:
-            if (projection.name, rank := solved_rank(projection, projection.rank_under(settings))) not in self.solved:
-                missing[rank].append(projection)
+            if keys[projection.name] not in self._solved:
+                missing[keys[projection.name][0].rank].append(projection)
         for rank, wanted in missing.items():
+            request = InitRequest(model=self._source.name, rank=rank, init=init, expert_sharing=settings.expert_sharing)
             self._check_files()
-            self._solve(wanted, InitRequest(model=self._source.name, rank=rank))
+            self._solve(wanted, request, keys)
             self._check_files()  # if it raises, the next solve replaces these factors
-            self.solved.update((projection.name, rank) for projection in wanted)
+            self._solved.update(keys[projection.name] for projection in wanted)
+
+        def factors(projection: Projection) -> Factors:
+            a, b = (self._factors[key][: projection.rank_under(settings)] for key in keys[projection.name])
+            return a, b.T
+
+        return factors
 
     @property
     def nbytes(self) -> int:
-        return sum(a.nbytes + b.nbytes for a, b in self._factors.values())
+        return sum(factor.nbytes for factor in self._factors.values())
 
     def clear(self) -> None:
         """All ranks must clear together."""
         self._factors.clear()
-        self.solved.clear()
-
-    def copy_into(self, projection: Projection, scale: float, a: Tensor, b: Tensor) -> None:
-        cached_a, cached_b = self._factors[projection.name, solved_rank(projection, len(a))]
-        a.copy_(cached_a[: len(a)]).mul_(scale**-0.5)
-        b.copy_(cached_b[:, : len(a)]).mul_(scale**-0.5)
+        self._solved.clear()
 
     def _check_files(self) -> None:
         """The decomposition reads the model's files, maybe long after the pool has loaded them."""
         if largest(not together(self._source.seems_unchanged)):
             check_same_weights(self._source.name, shared_fingerprint(self._weights), self._fingerprint)
 
-    def _solve(self, projections: Sequence[Projection], request: InitRequest) -> None:
+    def _solve(self, projections: Sequence[Projection], request: InitRequest, keys: _Keys) -> None:
         """Replicas share out the work, and then hand each other their slices."""
         groups = self._stage.groups
         sharded = self._stage.architecture if isinstance(self._stage.architecture, Architecture) else None
         planned = plan_tasks(projections, request, self._source, sharded, groups.place.layout)
-        tasks = [task for task in planned if task.projections[0].name in self._shards]
+        tasks = [task for task in planned if any(p.name in self._shards for p in task.projections)]
         for task in tasks:
             if groups.place.rank in task.team:
-                team = groups.tp if task.projections[0].expert is None else groups.etp
-                decomposer = Decomposer(self._weights, request, team if team.size() > 1 else None, groups.device)
-                for projection, (factors, _) in zip(task.projections, decomposer.stream(task), strict=True):
-                    a, b = self._shards[projection.name].cut(*factors)
-                    # B is kept transposed in memory, as adapters keep it.
-                    self._factors[projection.name, request.rank] = a.clone().contiguous(), b.T.clone().contiguous().T
+                team = getattr(groups, task.group) if len(task.team) > 1 else None
+                solved = Decomposer(self._weights, request, team, groups.device).stream(task)
+                for projection, (factors, _) in zip(task.projections, solved, strict=True):
+                    if shard := self._shards.get(projection.name):  # a stack has other ranks' experts too
+                        a, b = shard.cut(*factors)
+                        for key, factor in zip(keys[projection.name], (a, b.T), strict=True):
+                            self._factors[key] = factor.clone(memory_format=torch.contiguous_format)
         for task in tasks:
-            self._share(task, request.rank)
+            self._share(task, keys)
 
-    def _share(self, task: Task, rank: int) -> None:
-        groups, dense = self._stage.groups, task.projections[0].expert is None
-        replicas, solver = (
-            (groups.dp, task.team[groups.place.tp]) if dense else (groups.expert_dp, task.team[groups.place.etp])
-        )
+    def _share(self, task: Task, keys: _Keys) -> None:
+        groups = self._stage.groups
+        replicas = groups.dp if task.group == "tp" else groups.expert_dp
         if replicas.size() == 1:
             return
-        factors: list[Tensor] = []
+        held = {}
         for projection in task.projections:
-            shard = self._shards[projection.name]
-            empty = torch.empty(rank, len(shard.inputs)), torch.empty(rank, len(shard.outputs)).T
-            a, b = self._factors.setdefault((projection.name, rank), empty)
-            factors += a.view(-1), b.T.view(-1)
+            if shard := self._shards.get(projection.name):
+                for key, features in zip(keys[projection.name], (shard.inputs, shard.outputs), strict=True):
+                    held[key] = self._factors.setdefault(key, torch.empty(key.rank, len(features))).view(-1)
+        factors = list(held.values())
         staged = torch.cat(factors).to(groups.device)
-        dist.broadcast(staged, src=solver, group=replicas)
+        dist.broadcast(staged, src=task.team[getattr(groups, task.group).rank()], group=replicas)
         torch._foreach_copy_(factors, staged.cpu().split([len(factor) for factor in factors]))

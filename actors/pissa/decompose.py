@@ -1,7 +1,7 @@
 """A team's work on one task: read slices, solve, join the thin factors and stream them into a checkpoint shard."""
 
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
 
@@ -14,10 +14,10 @@ from pissa_serve.actors.distributed.shares import join_shares
 from pissa_serve.actors.formats.checkpoint import Factors, write_shard
 from pissa_serve.actors.formats.checkpoint_index import Kind, factor_specs
 from pissa_serve.actors.formats.projection import Projection
-from pissa_serve.actors.formats.tensor_reader import TensorReader, cast_checked, is_finite, not_finite
+from pissa_serve.actors.formats.tensor_reader import TORCH_DTYPES, TensorReader, cast_checked, is_finite, not_finite
 from pissa_serve.actors.models.layouts import share
 from pissa_serve.actors.pissa.plan import STEP_ZERO_KINDS
-from pissa_serve.actors.pissa.tasks import MatrixBatch, Task
+from pissa_serve.actors.pissa.tasks import MatrixBatch, Task, stack_shape
 from pissa_serve.actors.pissa.workspace import FileReceipt
 from pissa_serve.actors.storage.store import ObjectStore
 from pissa_serve.actors.svd import Triplets, pissa_factors, top_triplets
@@ -62,8 +62,11 @@ class Decomposer:
         for batch in self._batches(task):
             triplets, left, right = self._solve(batch)
             report_progress(len(batch.projections))
-            for index, p in enumerate(batch.projections):
-                a, b = (left[index].T, right[index].T) if _is_wide(p) else (right[index], left[index])
+            for p, index, rows in _places(batch):
+                own, other = left[index, rows], right[index]
+                a, b = (own.T, other.T) if _is_turned(p, batch) else (other, own)
+                if self.settings.init == "orthonormal":
+                    b = torch.zeros_like(b)
                 # Rounded now, so that the checkpoint, the adapter and the residual all use the same numbers.
                 a, b = (cast_checked(factor, dtype, f"{p.name}'s adapter") for factor in (a, b))
                 yield (a, b), _record(p, triplets, index)
@@ -82,15 +85,19 @@ class Decomposer:
     def _solve(self, batch: MatrixBatch) -> tuple[Triplets, Tensor, Tensor]:
         """Whole factors of the matrices with their long side first: left [batch, m, r] and right [batch, r, n]."""
         first = batch.projections[0]
-        long_side = max(first.out_features, first.in_features)
+        long_side = stack_shape(batch.projections)[0] if batch.stacked else max(first.out_features, first.in_features)
+        span = share(long_side, self._members, self._member)
         triplets = top_triplets(
-            self._read(batch, share(long_side, self._members, self._member)),
+            self._read_stack(batch, span) if batch.stacked else self._read(batch, span),
             first.rank_under(self.settings),
             group=self.group,
             seed=self.settings.seed,
             device=self.device,
         )
-        left, right = pissa_factors(triplets, self.settings.scale)
+        if self.settings.init == "orthonormal":
+            left, right = triplets.u, triplets.v.mT
+        else:
+            left, right = pissa_factors(triplets, self.settings.scale)
         if _malloc_trim:  # glibc would keep the freed blocks, and their sizes differ from batch to batch
             _malloc_trim(0)
         return triplets, self._join_rows(left, long_side), right
@@ -101,12 +108,32 @@ class Decomposer:
         features = (range(first.out_features), span) if _is_wide(first) else (span, range(first.in_features))
         slices = (self.weights.read(p.stored.tensor, p.stored.region(*features)) for p in batch.projections)
         stack = _stacked(slices, len(batch.projections))
-        faulty = torch.tensor([not is_finite(part) for part in stack], dtype=torch.int32, device=self.device)
+        self._check_finite(batch, stack)
+        return stack.mT if _is_wide(first) != first.stored.transposed else stack
+
+    def _read_stack(self, batch: MatrixBatch, span: range) -> Tensor:
+        """This rank's rows of a stack of experts, as [1, m_local, hidden]."""
+        hidden = stack_shape(batch.projections)[1]
+        dtypes = {self.weights.entries[p.stored.tensor].dtype for p in batch.projections}
+        dtype = TORCH_DTYPES[dtypes.pop()] if len(dtypes) == 1 else torch.float32
+        stack, parts = torch.zeros(len(span), hidden, dtype=dtype), []
+        for p, _, rows in _places(batch):
+            first = max(rows.start, span.start)
+            parts.append(stack[first - span.start : max(first, rows.stop) - span.start])
+            if own := range(first - rows.start, first - rows.start + len(parts[-1])):
+                features = (range(hidden), own) if p.writes_hidden else (own, range(hidden))
+                stored = self.weights.read(p.stored.tensor, p.stored.region(*features))
+                parts[-1].copy_(stored.T if p.writes_hidden != p.stored.transposed else stored)
+        self._check_finite(batch, parts)
+        return stack[None]
+
+    def _check_finite(self, batch: MatrixBatch, parts: Iterable[Tensor]) -> None:
+        """Collective, with this rank's part of each projection."""
+        faulty = torch.tensor([not is_finite(part) for part in parts], dtype=torch.int32, device=self.device)
         if self.group is not None:
             dist.all_reduce(faulty, group=self.group)
         if faulty.any():
             raise not_finite(batch.projections[int(faulty.nonzero()[0])].stored.tensor)
-        return stack.mT if _is_wide(first) != first.stored.transposed else stack
 
     def _join_rows(self, left: Tensor, rows: int) -> Tensor:
         return left if self.group is None else join_shares(left.to(self.device), rows, self.group, 1).cpu()
@@ -121,6 +148,19 @@ def _stacked(slices: Iterator[Tensor], count: int) -> Tensor:
     for target, part in zip(stack, chain([first], slices), strict=True):
         target.copy_(part)
     return stack
+
+
+def _places(batch: MatrixBatch) -> Iterator[tuple[Projection, int, slice]]:
+    """Each projection, which of the solved matrices holds it, and in which rows."""
+    for number, p in enumerate(batch.projections):
+        rows = p.in_features if _is_turned(p, batch) else p.out_features
+        index, first = (0, number * rows) if batch.stacked else (number, 0)
+        yield p, index, slice(first, first + rows)
+
+
+def _is_turned(projection: Projection, batch: MatrixBatch) -> bool:
+    """Whether the solver gets its transpose."""
+    return projection.writes_hidden if batch.stacked else _is_wide(projection)
 
 
 def _is_wide(projection: Projection) -> bool:

@@ -22,7 +22,7 @@ BATCH_BYTES = 64 * 2**20
 
 Key = TypeVar("Key")
 Team = tuple[int, ...]
-"""The ranks of one tensor-parallel group, in order."""
+"""The ranks of one process group, in order."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,8 @@ class MatrixBatch:
     projections: tuple[Projection, ...]
     peak_bytes: int
     """If it is solved on a CPU."""
+    stacked: bool = False
+    """Whether they are experts that share a factor. They are then solved as one matrix: see `stack_shape`."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,19 @@ class Task:
     @property
     def group(self) -> Literal["tp", "etp", "experts"]:
         """Which of Megatron's process groups its team is."""
+        if self.batches[0].stacked:
+            return "experts"
         return "tp" if self.projections[0].expert is None else "etp"
+
+
+def stack_shape(projections: Sequence[Projection]) -> tuple[int, int]:
+    """Of experts' matrices one below the other, each with the hidden side as its columns.
+
+    The solver takes no wide matrix, so rows of zeros make up for what a stack of few small experts lacks.
+    """
+    first = projections[0]
+    hidden = first.out_features if first.writes_hidden else first.in_features
+    return max(hidden, sum(map(_cost, projections)) // hidden), hidden
 
 
 def deal(costs: Mapping[Key, int], takers: int) -> dict[Key, int]:
@@ -71,12 +85,15 @@ def plan_tasks(
     architecture: Architecture | None,
     layout: Layout,
 ) -> tuple[Task, ...]:
-    """The teams that hold a matrix in Megatron's layout share it out. Without Megatron, every rank is a team."""
+    """The teams that hold a matrix in Megatron's layout share it out. Without Megatron, every rank is a team.
+
+    A stack of experts counts as one matrix, which is held by all the ranks that have a part of it.
+    """
     tasks: list[Task] = []
-    for teams, layers in _by_holders(projections, architecture, layout).items():
+    for teams, layers in _by_holders(projections, settings, architecture, layout).items():
         # Layers are cut only as far as it takes to give every team the same number of pieces.
         cuts = len(teams) // math.gcd(len(layers), len(teams))
-        pieces = [piece for layer in layers.values() for piece in _cut(layer, cuts)]
+        pieces = [piece for layer in layers.values() for piece in _cut(layer, settings, cuts)]
         owners = deal({number: sum(map(_cost, piece)) for number, piece in enumerate(pieces)}, len(teams))
         for number, piece in enumerate(pieces):
             team = teams[owners[number]]
@@ -87,13 +104,14 @@ def plan_tasks(
 
 
 def _by_holders(
-    projections: Sequence[Projection], architecture: Architecture | None, layout: Layout
+    projections: Sequence[Projection], settings: LoraSettings, architecture: Architecture | None, layout: Layout
 ) -> dict[tuple[Team, ...], dict[tuple[int | None, bool], list[Projection]]]:
     """For each set of replica teams, its matrices by layer. Dense ones come first, on every rank alike."""
+    shared = settings.expert_sharing != "none"
     replicas: dict[tuple[int, int | None], dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
     for place in (Place.of(layout, rank) for rank in range(layout.ranks)):
         replicas[place.pp, None][place.dp].append(place.rank)
-        replicas[place.pp, place.ep][place.expert_dp].append(place.rank)
+        replicas[place.pp, 0 if shared else place.ep][place.expert_dp].append(place.rank)
     teams = {holder: tuple(map(tuple, members.values())) for holder, members in replicas.items()}
     groups: dict[tuple[Team, ...], dict[tuple[int | None, bool], list[Projection]]] = {}
     depth = architecture.num_layers if architecture else 0
@@ -102,19 +120,29 @@ def _by_holders(
         stage, block = 0, None
         if architecture is not None:
             stage = stage_of[p.layer or 0]
-            block = None if p.expert is None else p.expert * layout.ep // architecture.num_experts
+            if p.expert is not None:
+                block = 0 if shared else p.expert * layout.ep // architecture.num_experts
         groups.setdefault(teams[stage, block], {}).setdefault((p.layer, p.expert is None), []).append(p)
     return groups
 
 
-def _cut(projections: Sequence[Projection], count: int) -> list[list[Projection]]:
+def _cut(projections: Sequence[Projection], settings: LoraSettings, count: int) -> list[list[Projection]]:
     """Up to `count` runs of neighbours of about equal cost, so that readers of the shards seldom change file."""
     total, before = sum(map(_cost, projections)), 0
-    runs = defaultdict(list)
-    for projection in projections:
-        runs[(before + _cost(projection) // 2) * count // total].append(projection)
-        before += _cost(projection)
+    runs: dict[int, list[Projection]] = defaultdict(list)
+    for matrix in _matrices(projections, settings):
+        cost = sum(map(_cost, matrix))
+        runs[(before + cost // 2) * count // total] += matrix
+        before += cost
     return list(runs.values())
+
+
+def _matrices(projections: Sequence[Projection], settings: LoraSettings) -> list[list[Projection]]:
+    """What is decomposed as a whole: a projection, or a stack of them."""
+    matrices = defaultdict(list)
+    for projection in projections:
+        matrices[projection.stack_under(settings) or projection.name].append(projection)
+    return list(matrices.values())
 
 
 def _cost(projection: Projection) -> int:
@@ -124,6 +152,9 @@ def _cost(projection: Projection) -> int:
 def _batches(
     projections: Sequence[Projection], settings: LoraSettings, source: ModelSource, team_size: int, on_gpus: bool
 ) -> Iterator[MatrixBatch]:
+    if projections[0].stack_under(settings):
+        yield from (_stack(members, settings, source, team_size) for members in _matrices(projections, settings))
+        return
     alike = defaultdict(list)
     for p in projections:
         dtype = source.tensors[p.stored.tensor].dtype
@@ -135,3 +166,11 @@ def _batches(
         for start in range(0, len(group), size):
             members = tuple(group[start : start + size])
             yield MatrixBatch(members, each * len(members))
+
+
+def _stack(members: Sequence[Projection], settings: LoraSettings, source: ModelSource, team_size: int) -> MatrixBatch:
+    (height, columns), rank = stack_shape(members), members[0].rank_under(settings)
+    rows, item = -(-height // team_size), ITEM_BYTES[source.tensors[members[0].stored.tensor].dtype]
+    joined_factor = 2 * 4 * height * rank
+    peak = rows * columns * item + working_bytes(rows, columns, rank) + joined_factor
+    return MatrixBatch(tuple(members), peak, stacked=True)

@@ -35,8 +35,10 @@ def expand(inner: Tensor, factors: Factors, groups: RowGroups, output: Tensor, a
 def accumulate(gradients: Factors, inner: Tensor, rows: Tensor, groups: RowGroups) -> None:
     targets = _segments(gradients, groups.owners_with_rows)
     inner, rows = for_product(inner), _operand(rows, inner.dtype)
-    if gradients.experts * len(groups.owners_with_rows) > 1:
+    if _experts_axis(gradients) or len(groups.owners_with_rows) > 1:
         sums = F.grouped_mm(_aligned(inner).T, _aligned(rows), offs=_ends(groups))
+        if gradients.shared:
+            sums = sums.unflatten(0, (gradients.experts, -1)).sum(0, dtype=torch.float32)
     elif len(targets) == 1 and targets[0] is not None and len(targets[0]) == gradients.rank and rows.itemsize == 4:
         targets[0].addmm_(inner.T, rows)
         return
@@ -96,9 +98,14 @@ def _ends(groups: RowGroups) -> Tensor:
 
 
 def _stacked(factors: Factors, owners: list[int]) -> Tensor:
-    """[experts × owners, segments × rank, width], without the first axis if that would be 1."""
-    if factors.stacked and factors.stacked[0] == owners:
-        return factors.stacked[1]
+    """[experts × owners, segments × rank, width], without the first axis if all rows take the same matrix."""
+    kept = factors.stacked
+    stack = kept[1] if kept and kept[0] == owners else _joined(factors, owners)
+    return stack.repeat(factors.experts, 1, 1) if factors.shared and len(owners) > 1 else stack
+
+
+def _joined(factors: Factors, owners: list[int]) -> Tensor:
+    """The matrices that differ, in one tensor."""
     pieces, padding = [], 0
     for segment in _segments(factors, owners):
         missing = factors.rank
@@ -110,7 +117,7 @@ def _stacked(factors: Factors, owners: list[int]) -> Tensor:
             pieces.append(_ZERO[factors.dtype].expand(*_experts_axis(factors), missing, factors.width))
     stack = for_product(pieces[0] if len(pieces) == 1 else torch.cat(pieces, -2))
     if len(owners) > 1:
-        stack = stack.view(factors.experts * len(owners), -1, factors.width)
+        stack = stack.view(-1, len(factors.segments) * factors.rank, factors.width)
     # Where ranks differ much, the padded copies would take many times the adapters' own memory.
     if factors.table.reused and 2 * padding <= len(owners) * len(factors.segments) * factors.rank:
         factors.stacked = owners, stack
@@ -133,4 +140,4 @@ def _segments(factors: Factors, owners: Sequence[int]) -> list[Tensor | None]:
 
 
 def _experts_axis(factors: Factors) -> tuple[int, ...]:
-    return (factors.experts,) if factors.experts > 1 else ()
+    return (factors.experts,) if factors.experts > 1 and not factors.shared else ()

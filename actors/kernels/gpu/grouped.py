@@ -43,8 +43,9 @@ def expand(inner: Tensor, factors: Factors, groups: RowGroups, output: Tensor, a
 
 def accumulate(gradients: Factors, inner: Tensor, rows: Tensor, groups: RowGroups) -> None:
     shared = _arguments(gradients, groups, rows, inner)
-    grid = len(groups.ends), triton.cdiv(gradients.width, FEATURES), triton.cdiv(inner.shape[1], shared["COLUMNS"])
-    _accumulate[grid](groups.ends, **shared)
+    matrices = groups.owners if gradients.shared else len(groups.ends)
+    grid = matrices, triton.cdiv(gradients.width, FEATURES), triton.cdiv(inner.shape[1], shared["COLUMNS"])
+    _accumulate[grid](groups.ends, len(groups.ends), **shared)
 
 
 def _arguments(factors: Factors, groups: RowGroups, outer: Tensor, inner: Tensor) -> dict[str, Any]:
@@ -63,6 +64,7 @@ def _arguments(factors: Factors, groups: RowGroups, outer: Tensor, inner: Tensor
         "width": factors.width,
         "ELEMENT": ELEMENTS[factors.dtype],
         "ALIGNED": factors.table.aligned and factors.width * factors.dtype.itemsize % 16 == 0,
+        "SHARED": factors.shared,
         # Three tensor-core products on split operands keep about 21 of fp32's 24 bits. Beside a 16-bit base that is
         # exact enough, and plain fp32 would have no tensor cores at all.
         "PRECISION": "tf32x3" if inner.dtype == torch.float32 != outer.dtype else "ieee",
@@ -82,12 +84,13 @@ def _factor_rows(
     width: tl.tensor,
     ELEMENT: tl.constexpr,
     ALIGNED: tl.constexpr,
+    SHARED: tl.constexpr,
 ) -> Any:
     """For these columns of `inner`, a pointer to the row of the owner's factors, and whether there is one."""
     segment, row = columns // rank, columns % rank
     address = tl.load(table + 2 * segment, segment < segments, 0)
     own_rank = tl.load(table + 2 * segment + 1, segment < segments, 0)
-    starts = address.to(tl.pointer_type(ELEMENT)) + (expert * own_rank + row) * width
+    starts = address.to(tl.pointer_type(ELEMENT)) + (row if SHARED else expert * own_rank + row) * width
     if ALIGNED:
         starts = tl.multiple_of(starts, 16)
     return starts[:, None], (row < own_rank)[:, None]
@@ -99,7 +102,7 @@ def _contract(
     outer: tl.tensor, outer_stride: tl.tensor, inner: tl.tensor, inner_stride: tl.tensor,
     table: tl.tensor, table_stride: tl.tensor, owners: tl.tensor,
     segments: tl.tensor, rank: tl.tensor, width: tl.tensor,
-    ELEMENT: tl.constexpr, ALIGNED: tl.constexpr, PRECISION: tl.constexpr,
+    ELEMENT: tl.constexpr, ALIGNED: tl.constexpr, SHARED: tl.constexpr, PRECISION: tl.constexpr,
     HEIGHT: tl.constexpr, COLUMNS: tl.constexpr, FEATURES: tl.constexpr,
 ) -> None:  # fmt: skip
     """inner = scale · outer · factorsᵀ, for a block of rows and a tile of columns."""
@@ -107,7 +110,7 @@ def _contract(
     if first < end:
         rows, columns = first + tl.arange(0, HEIGHT), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
         own = table + group % owners * table_stride
-        starts, present = _factor_rows(own, group // owners, columns, segments, rank, width, ELEMENT, ALIGNED)
+        starts, present = _factor_rows(own, group // owners, columns, segments, rank, width, ELEMENT, ALIGNED, SHARED)
         total = tl.zeros((HEIGHT, COLUMNS), tl.float32)
         for start in range(0, width, FEATURES):
             features = start + tl.arange(0, FEATURES)
@@ -125,18 +128,18 @@ def _expand(
     outer: tl.tensor, outer_stride: tl.tensor, inner: tl.tensor, inner_stride: tl.tensor,
     table: tl.tensor, table_stride: tl.tensor, owners: tl.tensor,
     segments: tl.tensor, rank: tl.tensor, width: tl.tensor,
-    ELEMENT: tl.constexpr, ALIGNED: tl.constexpr, PRECISION: tl.constexpr,
+    ELEMENT: tl.constexpr, ALIGNED: tl.constexpr, SHARED: tl.constexpr, PRECISION: tl.constexpr,
     HEIGHT: tl.constexpr, COLUMNS: tl.constexpr, FEATURES: tl.constexpr, ADD: tl.constexpr,
 ) -> None:  # fmt: skip
     """outer (+)= inner · factors, for a block of rows and a tile of features."""
     group, first, _, end = own_block(blocks)
     if first < end:
         rows, features = first + tl.arange(0, HEIGHT), tl.program_id(1) * FEATURES + tl.arange(0, FEATURES)
-        own = table + group % owners * table_stride
+        own, expert = table + group % owners * table_stride, group // owners
         total = tl.zeros((HEIGHT, FEATURES), tl.float32)
         for start in range(0, segments * rank, COLUMNS):
             columns = start + tl.arange(0, COLUMNS)
-            starts, present = _factor_rows(own, group // owners, columns, segments, rank, width, ELEMENT, ALIGNED)
+            starts, present = _factor_rows(own, expert, columns, segments, rank, width, ELEMENT, ALIGNED, SHARED)
             values = load_tile(inner, inner_stride, rows, end, columns, segments * rank)
             factor = tl.load(starts + features[None, :], present & (features < width)[None, :], 0.0)
             total = tl.dot(values, factor, total, input_precision=PRECISION)
@@ -145,28 +148,33 @@ def _expand(
         store_tile(total, outer, outer_stride, rows, end, features, width)
 
 
-@triton.jit(do_not_specialize=_VARYING)
+@triton.jit(do_not_specialize=(*_VARYING, "groups"))
 def _accumulate(
-    ends: tl.tensor,
+    ends: tl.tensor, groups: tl.tensor,
     outer: tl.tensor, outer_stride: tl.tensor, inner: tl.tensor, inner_stride: tl.tensor,
     table: tl.tensor, table_stride: tl.tensor, owners: tl.tensor,
     segments: tl.tensor, rank: tl.tensor, width: tl.tensor,
-    ELEMENT: tl.constexpr, ALIGNED: tl.constexpr, PRECISION: tl.constexpr,
+    ELEMENT: tl.constexpr, ALIGNED: tl.constexpr, SHARED: tl.constexpr, PRECISION: tl.constexpr,
     HEIGHT: tl.constexpr, COLUMNS: tl.constexpr, FEATURES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """factors += innerᵀ · outer, for one tile of one group's factors, over all the group's rows in order."""
-    group = tl.program_id(0)
-    first, end = tl.load(ends + group - 1, group > 0, 0), tl.load(ends + group)
-    if first < end:
-        features = tl.program_id(1) * FEATURES + tl.arange(0, FEATURES)
-        columns = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
-        total = tl.zeros((COLUMNS, FEATURES), tl.float32)
+    """factors += innerᵀ · outer, for one tile of one matrix, over all its rows in order.
+
+    They are one group's, or for a shared matrix those of its owner's group in every expert.
+    """
+    matrix = tl.program_id(0)
+    features = tl.program_id(1) * FEATURES + tl.arange(0, FEATURES)
+    columns = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
+    total, count = tl.zeros((COLUMNS, FEATURES), tl.float32), 0
+    for group in range(matrix, groups if SHARED else matrix + 1, owners):
+        first, end = tl.load(ends + group - 1, group > 0, 0), tl.load(ends + group)
+        count += end - first
         for start in range(first, end, HEIGHT):
             rows = start + tl.arange(0, HEIGHT)
             thin = load_tile(inner, inner_stride, rows, end, columns, segments * rank)
             wide = load_tile(outer, outer_stride, rows, end, features, width).to(thin.dtype)
             total = tl.dot(tl.trans(thin), wide, total, input_precision=PRECISION)
-        own = table + group % owners * table_stride
-        starts, present = _factor_rows(own, group // owners, columns, segments, rank, width, ELEMENT, ALIGNED)
+    if count > 0:
+        own = table + matrix % owners * table_stride
+        starts, present = _factor_rows(own, matrix // owners, columns, segments, rank, width, ELEMENT, ALIGNED, SHARED)
         pointers, inside = starts + features[None, :], present & (features < width)[None, :]
         tl.store(pointers, tl.load(pointers, inside, 0.0) + total, inside)

@@ -27,10 +27,13 @@ def whole_sites(projections: Sequence[Projection]) -> dict[str, Site]:
             block = p.name.rsplit(".", 2)[0]
             name = f"{block}.{'gate_up_proj' if block in gated and p.target != 'down_proj' else p.target}"
         held[name][p.target].append(p)
-    return {
-        name: Site(number, tuple(map(_whole_shard, parts.values())), False)
-        for number, (name, parts) in enumerate(held.items())
-    }
+    sites = {}
+    for number, (name, parts) in enumerate(held.items()):
+        shards = tuple(map(_whole_shard, parts.values()))
+        first = shards[0].projections[0]
+        # Nothing is split here. Experts are marked as in Megatron, which tells the factor that they can share.
+        sites[name] = Site(number, shards, splits_inputs=first.expert is not None and first.writes_hidden)
+    return sites
 
 
 def _whole_shard(projections: list[Projection]) -> Shard:

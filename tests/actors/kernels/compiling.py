@@ -30,6 +30,9 @@ def launch_all(base, adapters, head_size):
     inner = grouped.contract(rows, operands, groups, torch.ones(2))
     grouped.expand(inner, operands, groups, rows, True)
     grouped.accumulate(gradients, inner, rows, groups)
+    operands.shared = gradients.shared = True
+    grouped.expand(grouped.contract(rows, operands, groups, None), operands, groups, rows, True)
+    grouped.accumulate(gradients, inner, rows, groups)
     with mock.patch.object(experts, "_grouped_mm_is_one_kernel", return_value=False):
         experts.multiply_experts(rows, torch.zeros(2, 256, 256, dtype=base).mT, groups)
     query, key, value = (torch.zeros(512, heads, head_size, dtype=base, requires_grad=True) for heads in (32, 8, 8))

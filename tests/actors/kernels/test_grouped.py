@@ -26,11 +26,17 @@ def row_slices(sizes):
 
 
 class Owner:
-    """Random terms for each part, each (A [experts, r, in], Bᵀ [experts, r, out]). A rank of 0 leaves a part out."""
+    """Random terms for each part, each (A [experts, r, in], Bᵀ [experts, r, out]). A rank of 0 leaves a part out.
 
-    def __init__(self, ranks, terms, experts, inputs, widths, dtype):
-        self.shapes = [(experts, r, inputs) for r in ranks]
-        self.shapes += [(experts, r, width) for r, width in zip(ranks, widths, strict=True)]
+    `shared` names a factor that is the same for all experts. Such an A is the first part's, for all parts.
+    """
+
+    def __init__(self, ranks, terms, experts, inputs, widths, dtype, shared):
+        if shared == A:
+            ranks = [r and ranks[0] for r in ranks]
+        self.experts, self.shared = experts, shared
+        self.shapes = [(1 if shared == A else experts, r, inputs) for r in ranks]
+        self.shapes += [(1 if shared == B else experts, r, width) for r, width in zip(ranks, widths, strict=True)]
         self.sizes = [torch.Size(shape).numel() for shape in self.shapes]
         offsets = [0, *itertools.accumulate(self.sizes)]
         self.places = site_places(offsets[: len(ranks)], offsets[len(ranks) : -1], ranks)[None]
@@ -38,13 +44,15 @@ class Owner:
 
     def pairs(self, flat):
         factors = [piece.view(shape) for piece, shape in zip(flat.split(self.sizes), self.shapes, strict=True)]
-        return list(zip(factors[: len(factors) // 2], factors[len(factors) // 2 :], strict=True))
+        factors = [factor.expand(self.experts, -1, -1) for factor in factors]
+        pairs = zip(factors[: len(factors) // 2], factors[len(factors) // 2 :], strict=True)
+        return [(factors[0] if self.shared == A and a.numel() else a, b) for a, b in pairs]
 
 
-def check_low_rank(device, seed, base_dtype, dtype):
+def check_low_rank(device, seed, base_dtype, dtype, shared=None):
     torch.manual_seed(seed)
     pick = random.Random(seed)
-    experts, inputs = pick.choice([1, 3]), pick.choice([8, 37, 80])
+    experts, inputs = pick.choice([1, 3] if shared is None else [1, 3, 3, 4]), pick.choice([8, 37, 80])
     widths = [pick.choice([5, 16, 70]) for _ in range(pick.randint(1, 3))]
     owners = [
         Owner(
@@ -54,6 +62,7 @@ def check_low_rank(device, seed, base_dtype, dtype):
             inputs,
             widths,
             dtype,
+            shared,
         )
         for terms in pick.choices([1, 2], k=pick.randint(1, 3))
     ]
@@ -79,8 +88,9 @@ def check_low_rank(device, seed, base_dtype, dtype):
 
     def pairs(buffers):
         table = FactorTable(buffers, [owner and owner.places for owner in owners])
-        b = [table.factors(0, B, range(part, part + 1), experts, width) for part, width in enumerate(widths)]
-        return FactorPairs(table.factors(0, A, range(len(widths)), experts, inputs), b)
+        b = [table.factors(0, B, range(part, part + 1), experts, w, shared == B) for part, w in enumerate(widths)]
+        parts_of_a = range(1 if shared == A else len(widths))
+        return FactorPairs(table.factors(0, A, parts_of_a, experts, inputs, shared == A), b)
 
     gradients = [owner and owner.gradient.to(device, copy=True) for owner in owners]
     operands = pairs([owner and owner.buffer.to(device) for owner in owners])
@@ -99,6 +109,8 @@ def check_low_ranks(device, short_base, short_adapters):
     dtypes = [short_dtype() if short else torch.float32 for short in (short_base, short_adapters)]
     for seed in range(40 if device == "cpu" else 6):
         check_low_rank(device, seed, *dtypes)
+    for seed in range(20 if device == "cpu" else 4):
+        check_low_rank(device, seed, *dtypes, shared=(A, B)[seed // 2 % 2])
 
 
 @on_both_devices

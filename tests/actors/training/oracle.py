@@ -58,12 +58,25 @@ class ModelOracle(AdamOracle):
 
     def _merged(self):
         weights = {name: p.clone() for name, p in self.model.named_parameters(remove_duplicate=False)}
-        for name in [key.removesuffix(".lora_A") for key in self.weights if key.endswith("A")]:
-            update = self.weights[f"{name}.lora_B"] @ self.weights[f"{name}.lora_A"]
+        for name, (a, b) in factor_names(self.weights).items():
+            update = self.weights[b] @ self.weights[a]
             if self.starts:
-                update = update - self.starts[f"{name}.lora_B.start"] @ self.starts[f"{name}.lora_A.start"]
+                update = update - self.starts[f"{b}.start"] @ self.starts[f"{a}.start"]
             weight_of(weights, name).add_(self.scale * update)
         return weights
+
+
+def factor_names(names):
+    """Each projection's A and B among these `{module}.lora_{A,B}`. An expert that lacks one takes its layer's."""
+    pairs = {}
+    for module in dict.fromkeys(name.rpartition(".")[0] for name in names):
+        block, a, b = module.rsplit(".", 2)[0], f"{module}.lora_A", f"{module}.lora_B"
+        if not module.rpartition(".")[0].endswith(".experts"):
+            pairs[module] = (
+                a if a in names else f"{block}.gate_up_proj.lora_A",
+                b if b in names else f"{block}.down_proj.lora_B",
+            )
+    return pairs
 
 
 def weight_of(parameters, projection):

@@ -1,12 +1,13 @@
-"""Two different adapters in shared passes, on every layout, against transformers and torch's AdamW."""
+"""Different adapters in shared passes, on every layout, against transformers and torch's AdamW."""
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from pissa_serve.actors.adapters.spec import FromCheckpoint
-from tests.actors.training.oracle import ModelOracle, joined, weight_of
+from tests.actors.training.oracle import ModelOracle, joined
 from tests.actors.training.pool import ADAM, assert_identical, assert_near, batch, describe, read_state, run_pool, spec
+from tests.actors.training.starts import assert_is_the_exact_start
 from tests.tiny_models import tiny_model
 
 pytestmark = pytest.mark.layouts
@@ -15,11 +16,18 @@ STEPS = [
     {"pissa": (batch(1), ADAM), "lora": (batch(2, (5, 20, 1, 11)), CLIPPED)},
     {"pissa": (batch(3, (7,)), CLIPPED), "lora": (batch(4, (6,)), ADAM)},
 ]
+STEPS[0] |= {"shared pissa": (batch(5, (4, 9)), CLIPPED), "shared": (batch(6, (8,)), ADAM)}
+STEPS[1] |= {"shared pissa": (batch(7, (5,)), ADAM), "shared": (batch(8, (3, 6)), CLIPPED)}
 
 
-def adapters(model):
+def adapters(model, shared=None):
+    """With `shared`, also two whose experts share their outer factors: a PiSSA adapter, and one of that start."""
     experts = {"expert_rank": 2} if describe(model)[1].num_experts else {}
-    return {
+    sharing = {
+        "shared pissa": spec("pissa", 3, alpha=5, expert_sharing="outer"),
+        "shared": spec(shared, 2, targets=("k_proj", "up_proj", "down_proj"), expert_rank=5, expert_sharing="outer"),
+    }
+    return (sharing if shared else {}) | {
         "pissa": spec("pissa", 4, alpha=8, **experts),
         "lora": spec("lora", 3, seed=5, rslora=True, targets=("q_proj", "v_proj", "up_proj", "down_proj", "lm_head")),
     }
@@ -33,8 +41,8 @@ def train_both(pool, specs):
         assert pool.forward(name, batch(0)) == base
     starts, history = {name: pool.state(name) for name in specs}, []
     for step in STEPS:
-        results = pool.passes({name: data for name, (data, _) in step.items()})
-        history.append({name: (results[name], pool.optimize(name, adam)) for name, (_, adam) in step.items()})
+        results = pool.passes({name: step[name][0] for name in specs})
+        history.append({name: (results[name], pool.optimize(name, step[name][1])) for name in specs})
     assert pool.forward(None, batch(0)) == base
     assert_identical({name: pool.stage.gpt.state_dict()[name] for name in frozen}, frozen)
     for name in specs:
@@ -45,16 +53,17 @@ def train_both(pool, specs):
 def assert_replicas_are_identical(pool, name):
     adapter, own = pool.store.resident(name), {}
     for projection, shard, a, b in adapter.layout.factors(adapter.tensors["weight"]):
-        own[projection.name, "A", shard.inputs] = a.tolist()
-        own[projection.name, "B", shard.outputs] = b.tolist()
+        owner_of_a, owner_of_b = projection.factor_owners(adapter.spec.settings)
+        own[owner_of_a, "A", shard.inputs] = a.tolist()
+        own[owner_of_b, "B", shard.outputs] = b.tolist()
     others = [None] * dist.get_world_size()
     dist.all_gather_object(others, own)
     assert all(other[key] == own[key] for other in others for key in other.keys() & own.keys())
 
 
-def check(family, scratch, layout, **settings):
+def check(family, scratch, layout, shared=None, **settings):
     model = tiny_model(family)
-    specs = adapters(model)
+    specs = adapters(model, shared)
     starts, history, ends = run_pool(
         model, scratch, train_both, specs, layout=layout, micro_batch_tokens=24, **settings
     )
@@ -67,34 +76,27 @@ def check(family, scratch, layout, **settings):
             assert result.loss == pytest.approx(loss, rel=1e-5)
             assert stepped.grad_norm == pytest.approx(oracle.step(adam), rel=1e-5)
         assert_near(ends[name], oracle.state(), 1e-4)
-    assert_starts_from_the_top_components(oracle.model, starts["pissa"], specs["pissa"].settings.scale)
-
-
-def assert_starts_from_the_top_components(model, state, scale):
-    parameters = dict(model.named_parameters())
-    for name in [key.removesuffix(".lora_A.start") for key in state if key.endswith("A.start")]:
-        a, b = state[f"{name}.lora_A.start"].double(), state[f"{name}.lora_B.start"].double()
-        u, s, vh = torch.linalg.svd(weight_of(parameters, name).double(), full_matrices=False)
-        best = u[:, : len(a)] * s[: len(a)] @ vh[: len(a)]
-        assert (scale * b @ a - best).norm() <= 1e-3 * best.norm(), name
-        torch.testing.assert_close(a.norm(dim=1), b.norm(dim=0), rtol=1e-4, atol=0)
+        if adapter.init != "lora":
+            assert_is_the_exact_start(oracle.model, starts[name], adapter.init, adapter.settings.scale)
 
 
 @pytest.mark.parametrize(
     ("family", "layout", "settings"),
     [
         ("llama", {}, {}),
-        pytest.param("qwen3_moe", {}, {}, id="experts_on_one_rank"),  # scripts/gpu-check picks it by this name
+        pytest.param(
+            "qwen3_moe", {}, {"shared": "lora"}, id="experts_on_one_rank"
+        ),  # scripts/gpu-check picks it by this name
         ("llama", {"tp": 2, "pp": 2}, {}),
         ("qwen3", {"ranks": 2}, {}),
         ("qwen2", {"tp": 2, "ranks": 4}, {"recompute": True}),
-        ("qwen3_moe", {"ep": 2}, {}),
-        ("qwen3_moe", {"tp": 2, "ep": 2, "etp": 2}, {}),
-        ("qwen3_moe", {"tp": 2, "etp": 1}, {}),
-        ("qwen3_moe", {"etp": 2}, {}),
-        ("qwen3_moe", {"tp": 4, "ep": 8, "etp": 1}, {}),
+        ("qwen3_moe", {"ep": 2}, {"shared": "lora"}),
+        ("qwen3_moe", {"tp": 2, "ep": 2, "etp": 2}, {"shared": "orthonormal"}),
+        ("qwen3_moe", {"tp": 2, "etp": 1}, {"shared": "orthonormal"}),
+        ("qwen3_moe", {"etp": 2}, {"shared": "lora"}),
+        ("qwen3_moe", {"tp": 4, "ep": 8, "etp": 1}, {"shared": "lora"}),
         ("qwen2_moe", {"tp": 2, "pp": 2}, {"recompute": True}),
-        ("granitemoe", {"pp": 2, "ep": 2}, {}),
+        ("granitemoe", {"pp": 2, "ep": 2}, {"shared": "lora", "recompute": True}),
         ("mixtral", {"tp": 2, "ep": 2, "etp": 2}, {"recompute": True}),
     ],
     ids=str,
@@ -138,9 +140,10 @@ def resume(pool, adapter, location):
     return pool.state("a"), finish_training(pool)
 
 
-def test_a_checkpoint_with_a_pending_gradient_resumes_exactly_and_on_another_layout(tmp_path):
+@pytest.mark.parametrize("sharing", ["none", "outer"])
+def test_a_checkpoint_with_a_pending_gradient_resumes_exactly_and_on_another_layout(sharing, tmp_path):
     model, layout = tiny_model("qwen3_moe"), {"tp": 2, "ep": 2, "etp": 2}
-    adapter = spec("pissa", targets=("k_proj", "o_proj", "gate_proj", "down_proj", "lm_head"))
+    adapter = spec("pissa", targets=("k_proj", "o_proj", "gate_proj", "down_proj", "lm_head"), expert_sharing=sharing)
     midway, expected = run_pool(model, tmp_path, save_midway, adapter, layout=layout)
     assert_identical(run_pool(model, tmp_path, resume, adapter, midway, layout=layout)[1], expected)
     loaded, ended = run_pool(model, tmp_path, resume, adapter, midway, layout={"pp": 2})
