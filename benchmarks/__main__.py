@@ -33,7 +33,9 @@ BENCHMARKS = {
     "load": ["load"],
     "finetuning": ["finetuning"],
     "reinforcement": ["reinforcement"],
+    "shared_experts": ["shared_experts"],
 }
+NEED_GSM8K = ("finetuning", "shared_experts")
 PLOTTED = ("finetuning", "reinforcement")
 
 
@@ -59,15 +61,15 @@ def write(name: str, tables: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(BENCHMARKS)}; all by default")
-    parser.add_argument("--gsm8k", help="a folder with GSM8K's train.jsonl and test.jsonl, for finetuning")
+    parser.add_argument("--gsm8k", help="a folder with GSM8K's train.jsonl and test.jsonl")
     parser.add_argument("--write", action="store_true", help="replace the tables and plots in docs/")
     options = parser.parse_args()
     if unknown := set(options.names) - BENCHMARKS.keys():
         parser.error(f"there is no benchmark {min(unknown)}")
-    if "finetuning" in options.names and not options.gsm8k:
-        parser.error("finetuning needs --gsm8k")
-    for name in options.names or [name for name in BENCHMARKS if options.gsm8k or name != "finetuning"]:
-        data = [options.gsm8k] * (name == "finetuning")
+    if not options.gsm8k and (lacking := set(options.names) & set(NEED_GSM8K)):
+        parser.error(f"{min(lacking)} needs --gsm8k")
+    for name in options.names or [name for name in BENCHMARKS if options.gsm8k or name not in NEED_GSM8K]:
+        data = [options.gsm8k] * (name in NEED_GSM8K)
         plot = ["--plot", str(DOCS / f"{name}.png")] * (options.write and name in PLOTTED)
         tables = run(*BENCHMARKS[name], *data, *plot)
         if options.write:

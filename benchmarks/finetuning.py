@@ -1,57 +1,62 @@
-"""LoRA and PiSSA at three learning rates on GSM8K: six tenants of one pool, trained by the steps of examples/sft.py.
+"""Three starts at three learning rates on GSM8K: nine tenants of one pool, trained by the steps of examples/sft.py.
 
     python -m benchmarks.finetuning FOLDER [--plot docs/finetuning.png]
 
 FOLDER holds GSM8K's train.jsonl and test.jsonl (Cobbe et al., 2021; OpenAI, MIT licence). Plotting needs matplotlib.
+A seed decides the training problems and LoRA's random A.
 """
 
 import argparse
 import json
 from pathlib import Path
+from statistics import fmean
 
 from matplotlib.figure import Figure
 from transformers import AutoTokenizer
 
 from benchmarks.matrices import SMOLLM2
 from benchmarks.server import running_server
+from benchmarks.starts import INITS, MARKERS, SEEDS, held_out_batch, over_seeds, training_batches
 from benchmarks.timing import print_table
-from examples.sft import batch_of, evaluate, train_step
-from examples.side_by_side import read_problems
+from examples.sft import evaluate, train_step
+from pissa_serve.clients import Client
 
-RANK, BATCH_SIZE, HELD_OUT = 16, 4, 16
-INITS, RATES = {"lora": "LoRA", "pissa": "PiSSA"}, ("2e-5", "2e-4", "1e-3")
+RANK, HELD_OUT = 16, 32
+RATES = ("4e-5", "2e-4", "1e-3")
 Curves = dict[int, dict[str, float]]
 """Held-out loss by step and tenant."""
 
 
-def run(model: str, data: str, steps: int) -> Curves:
-    tokenizer, problems = AutoTokenizer.from_pretrained(model), read_problems(data, "train")
-    batches = [batch_of(tokenizer, problems[step * BATCH_SIZE :][:BATCH_SIZE]) for step in range(steps)]
-    held_out = batch_of(tokenizer, read_problems(data, "test")[:HELD_OUT])
-    print(f"Training tokens for each tenant: {sum(len(datum.tokens) for batch in batches for datum in batch):,}")
-    print(f"Held-out answer tokens: {sum(weight > 0 for datum in held_out for weight in datum.weights):,}", flush=True)
-    with running_server(model, "bfloat16") as client:
-        tenants = {f"{i} {rate}": client.create_adapter(model, rank=RANK, init=i) for i in INITS for rate in RATES}
-        rates = {name: float(name.split()[1]) for name in tenants}
-        original = next(iter(tenants.values())).forward(held_out, reference=True).result().loss
-        curves = {0: dict.fromkeys(tenants, original)}
-        print(json.dumps({"step": 0, "held_out": original}), flush=True)
-        for step, batch in enumerate(batches, 1):
-            report = {"step": step, "loss": train_step(tenants, batch, rates)}
-            if step in (steps // 8, steps // 4, steps // 2, steps):
-                report["held_out"] = curves[step] = evaluate(tenants, held_out)
-            print(json.dumps(report), flush=True)
+def run(client: Client, model: str, data: str, steps: int, seed: int) -> Curves:
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    held_out = held_out_batch(tokenizer, data, HELD_OUT)
+    tenants = {
+        f"{init} {rate}": client.create_adapter(model, rank=RANK, init=init, seed=seed)
+        for init in INITS
+        for rate in RATES
+    }
+    rates = {name: float(name.split()[1]) for name in tenants}
+    original = next(iter(tenants.values())).forward(held_out, reference=True).result().loss
+    curves = {0: dict.fromkeys(tenants, original)}
+    print(json.dumps({"seed": seed, "step": 0, "held_out": original}), flush=True)
+    for step, batch in enumerate(training_batches(tokenizer, data, steps, seed), 1):
+        report = {"seed": seed, "step": step, "loss": train_step(tenants, batch, rates)}
+        if step in (steps // 4, steps):
+            report["held_out"] = curves[step] = evaluate(tenants, held_out)
+        print(json.dumps(report), flush=True)
+    for adapter in tenants.values():
+        adapter.delete()
     return curves
 
 
-def plot(curves: Curves, path: Path) -> None:
-    figure = Figure(figsize=(8, 2.9), layout="constrained")
+def plot(runs: list[Curves], path: Path) -> None:
+    figure, steps = Figure(figsize=(8, 2.9), layout="constrained"), list(runs[0])
     panels = figure.subplots(1, len(RATES), sharey=True)
     for panel, rate in zip(panels, RATES, strict=True):
-        for (init, label), style in zip(INITS.items(), ("s--", "o-"), strict=True):
-            losses = [each[f"{init} {rate}"] for each in curves.values()]
-            panel.plot(list(curves), losses, style, label=label, markersize=4)
-        panel.set(title=f"Learning rate {rate}", xlabel="Step", xticks=list(curves))
+        for init, label in INITS.items():
+            losses = [fmean(curves[step][f"{init} {rate}"] for curves in runs) for step in steps]
+            panel.plot(steps, losses, marker=MARKERS[init], label=label, markersize=4)
+        panel.set(title=f"Learning rate {rate}", xlabel="Step", xticks=steps)
         panel.grid(alpha=0.3)
     panels[0].set_ylabel("Held-out loss per answer token")
     panels[-1].legend()
@@ -65,12 +70,16 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=32)
     parser.add_argument("--plot", type=Path)
     options = parser.parse_args()
-    curves = run(options.model, options.data, options.steps)
-    last = curves[options.steps]
-    rows = [[label, *(f"{last[f'{init} {rate}']:.3f}" for rate in RATES)] for init, label in INITS.items()]
-    print_table(f"Held-out loss after {options.steps} steps", ["Learning rate", *RATES], rows)
+    with running_server(options.model, "bfloat16") as client:
+        runs = [run(client, options.model, options.data, options.steps, seed) for seed in SEEDS]
+    rows = [
+        [label, *(over_seeds([curves[options.steps][f"{init} {rate}"] for curves in runs], 3) for rate in RATES)]
+        for init, label in INITS.items()
+    ]
+    title = f"Held-out loss after {options.steps} steps: mean and range of {len(SEEDS)} seeds"
+    print_table(title, ["Learning rate", *RATES], rows)
     if options.plot:
-        plot(curves, options.plot)
+        plot(runs, options.plot)
 
 
 if __name__ == "__main__":
