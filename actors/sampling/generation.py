@@ -4,11 +4,12 @@ import math
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 from pissa_serve.actors.kernels.pages import blocks_for
 from pissa_serve.actors.sampling.orders import SampleWork
 from pissa_serve.clients.errors import InvalidRequestError, PissaError
-from pissa_serve.clients.schemas.sampling import Sample, SampleRequest, SampleResult
+from pissa_serve.clients.schemas.sampling import Likeliest, Sample, SampleRequest, SampleResult
 
 
 @dataclass(eq=False)
@@ -29,9 +30,14 @@ class Continuation:
     number: int
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    top_logprobs: list[Likeliest] = field(default_factory=list)
     held: Held = field(default_factory=Held)
     stopped: bool = False
     done: bool = False
+
+    @property
+    def stop_reason(self) -> Literal["stop", "length"] | None:
+        return None if not self.done else "stop" if self.stopped else "length"
 
 
 class Generation:
@@ -43,13 +49,18 @@ class Generation:
         self.max_tokens = length - len(work.request.prompt)
         self.prompt = Held()
         self.samples = [Continuation(number) for number in range(work.request.num_samples)]
-        self.prompt_logprobs: list[float | None] | None = None
+        self.prompt_logprobs: list[float | None] | None = [None] if work.request.prompt_logprobs else None
+        self.prompt_top_logprobs: list[Likeliest] | None = [[]] if work.request.prompt_top_logprobs else None
         self.error: PissaError | None = None
 
     @property
     def fresh(self) -> bool:
         """Whether it has no tokens yet. The prompt's pass gives every sample its first."""
         return not self.samples[0].tokens
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.request.prompt_logprobs or self.request.prompt_top_logprobs > 0
 
     @property
     def unfinished(self) -> list[Continuation]:
@@ -64,21 +75,37 @@ class Generation:
         """What it would hold if all its samples ran to their full length together, less their states."""
         return blocks_for(len(self.request.prompt)) + len(self.samples) * blocks_for(self.max_tokens)
 
-    def take(self, sample: Continuation, token: int, logprob: float) -> None:
+    def take(self, sample: Continuation, token: int, logprob: float, likeliest: Likeliest | None = None) -> None:
         if not math.isfinite(logprob):
             self.error = InvalidRequestError("The adapter's logits are not finite.")
             return
         sample.tokens.append(token)
         sample.logprobs.append(logprob)
+        if likeliest:
+            sample.top_logprobs.append(likeliest)
         sample.stopped = self._stops(self.request, sample.tokens)
         sample.done = sample.stopped or len(sample.tokens) == self.max_tokens
+
+    def score(self, logprob: float, likeliest: Likeliest) -> None:
+        """The prompt's next token."""
+        if self.prompt_logprobs:
+            self.prompt_logprobs.append(logprob)
+        if self.prompt_top_logprobs:
+            self.prompt_top_logprobs.append(likeliest)
 
     def outcome(self) -> SampleResult | PissaError:
         """Once nothing is unfinished."""
         if self.error:
             return self.error
         samples = [
-            Sample(tokens=each.tokens, logprobs=each.logprobs, stop_reason="stop" if each.stopped else "length")
+            Sample(
+                tokens=each.tokens,
+                logprobs=each.logprobs,
+                stop_reason="stop" if each.stopped else "length",
+                top_logprobs=each.top_logprobs or None,
+            )
             for each in self.samples
         ]
-        return SampleResult(samples=samples, prompt_logprobs=self.prompt_logprobs)
+        return SampleResult(
+            samples=samples, prompt_logprobs=self.prompt_logprobs, prompt_top_logprobs=self.prompt_top_logprobs
+        )

@@ -4,7 +4,11 @@ from dataclasses import dataclass
 
 from pissa_serve.actors.distributed.refusals import NoRoomError
 from pissa_serve.actors.models.vocabulary import check_ids
+from pissa_serve.clients.errors import InvalidRequestError, TooLargeError
 from pissa_serve.clients.schemas.sampling import SampleRequest
+
+MAX_LIKELIEST = 2**21
+"""The most alternatives that one result may hold: every rank keeps them as Python objects."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,19 @@ def sample_length(request: SampleRequest, vocab_size: int, max_sequence_tokens: 
             raise NoRoomError(
                 f"The prompt and its continuation need {length:,} tokens. This pool takes {limit:,} ({setting})."
             )
-    if request.max_tokens:
-        return length
-    fitting = (cache_tokens - len(request.prompt)) // request.num_samples if cache_tokens else max_sequence_tokens
-    return min(max_sequence_tokens, len(request.prompt) + max(1, fitting))
+    if not request.max_tokens:
+        fitting = (cache_tokens - len(request.prompt)) // request.num_samples if cache_tokens else max_sequence_tokens
+        length = min(max_sequence_tokens, len(request.prompt) + max(1, fitting))
+    _check_likeliest(request, vocab_size, length - len(request.prompt))
+    return length
+
+
+def _check_likeliest(request: SampleRequest, vocab_size: int, new_tokens: int) -> None:
+    if max(request.top_logprobs, request.prompt_top_logprobs) > vocab_size:
+        raise InvalidRequestError(f"top_logprobs cannot be more than the model's {vocab_size:,} tokens.")
+    count = len(request.prompt) * request.prompt_top_logprobs + request.num_samples * new_tokens * request.top_logprobs
+    if count > MAX_LIKELIEST:
+        raise TooLargeError(
+            f"top_logprobs could give {count:,} alternatives, and a result holds {MAX_LIKELIEST:,}. "
+            "Ask for fewer, or set a lower max_tokens."
+        )

@@ -10,6 +10,7 @@ from pissa_serve.actors.models.packing import fill
 from pissa_serve.actors.models.stage import Stage
 from pissa_serve.actors.sampling.batches import Fill, fill_tokens
 from pissa_serve.actors.sampling.cache import Owners, SampleCache, Scheduler
+from pissa_serve.actors.sampling.drafts import Draft, Heard, draft
 from pissa_serve.actors.sampling.generation import Generation
 from pissa_serve.actors.sampling.orders import SamplerSettings, SampleWork, sample_length
 from pissa_serve.actors.sampling.steps import Stepper
@@ -60,6 +61,11 @@ class SamplingEngine:
         if not self._generations:
             self._reset()
         return ended
+
+    def peek(self, heard: Mapping[str, Heard]) -> dict[str, Draft]:
+        """The news of those unfinished requests that have any."""
+        drafts = {g.work.id: draft(g, heard[g.work.id]) for g in self._generations if g.work.id in heard}
+        return {request: news for request, news in drafts.items() if news.samples}
 
     def _reset(self) -> None:
         self._cache.reset()

@@ -8,14 +8,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from pissa_serve.actors.distributed.shares import join_shares
-from pissa_serve.actors.kernels.row_groups import RowGroups
-from pissa_serve.actors.models.head import row_chunks, score_rows
+from pissa_serve.actors.models.head import score_rows
 from pissa_serve.actors.models.stage import Stage
 from pissa_serve.actors.sampling.batches import Fill, Row, fill_tokens
 from pissa_serve.actors.sampling.cache import Owners, SampleCache
 from pissa_serve.actors.sampling.choosing import Choices, draw
 from pissa_serve.actors.sampling.generation import Generation
+from pissa_serve.actors.sampling.scoring import read_row, row_size, score_picks
 
 
 @dataclass(frozen=True)
@@ -39,13 +38,12 @@ class Stepper:
             start = stop
 
         hidden = self.cache.prefill(mine, self.owners).run()
-        outputs = [] if hidden is None else self._read_prompts(hidden, prompts)
         for generation, sample in fills:
             generation.prompt.cached = len(generation.request.prompt)
             if sample:
                 sample.held.cached = len(sample.tokens) - 1
         if fresh:
-            self._take_first_tokens(fresh, outputs)
+            self._begin(fresh, hidden, prompts)
 
     @torch.no_grad()
     def decode(self, rows: Sequence[Row]) -> None:
@@ -54,43 +52,57 @@ class Stepper:
         mine = [row for row in rows if row[0].replica == groups.place.dp]
         ready = self.cache.decode(mine, self.owners)
         choices = self._choices(mine + mine[-1:] * (ready.owners.rows - len(mine))) if mine else None
-        hidden = ready.run()
-        outputs = [self._choose(hidden, ready.owners, choices).flatten()] if choices and hidden is not None else []
+        alternatives = max(generation.request.top_logprobs for generation, _ in rows)
+        hidden, outputs = ready.run(), []
+        if choices and hidden is not None:
+            outputs = [score_picks(self.stage, hidden, ready.owners, self.owners.adapt, choices.choose, alternatives)]
         by_replica = [[row for row in rows if row[0].replica == replica] for replica in range(groups.dp.size())]
-        values = iter(self._share(outputs, [2 * len(each) for each in by_replica]))
+        values = iter(self._share(outputs, [row_size(alternatives) * len(each) for each in by_replica]))
         for generation, sample in itertools.chain(*by_replica):
             sample.held.cached += 1
-            generation.take(sample, int(next(values)), next(values))
+            generation.take(sample, *read_row(values, alternatives, generation.request.top_logprobs))
 
-    def _read_prompts(self, hidden: Tensor, prompts: Mapping[Generation, range]) -> list[Tensor]:
-        """Each sample's first token, and the prompts' log-probabilities where they are wanted, given their rows."""
-        device, outputs = self.stage.groups.device, []
+    def _first_tokens(self, hidden: Tensor, prompts: Mapping[Generation, range], alternatives: int) -> Tensor:
+        """A scored row for each sample, given the prompts' rows of `hidden`."""
+        rows = [(generation, sample) for generation in prompts for sample in generation.samples]
+        last = hidden[self._put([prompts[generation][-1] for generation, _ in rows])]
+        owners = self.owners.of_rows({g: len(g.samples) for g in prompts}, self.stage.groups.device)
+        return score_picks(self.stage, last, owners, self.owners.adapt, self._choices(rows).choose, alternatives)
 
-        def put(values: Sequence[int]) -> Tensor:
-            return torch.tensor(values, dtype=torch.long).to(device)
+    def _prompt_scores(self, hidden: Tensor, prompts: Mapping[Generation, range], alternatives: int) -> Tensor:
+        """A scored row for each of their tokens but the first."""
+        stage, adapt = self.stage, self.owners.adapt
+        earlier = hidden[self._put([row for span in prompts.values() for row in span[:-1]])]
+        targets = self._put([token for generation in prompts for token in generation.request.prompt[1:]])
+        owners = self.owners.of_rows({g: len(span) - 1 for g, span in prompts.items()}, stage.groups.device)
+        if alternatives and len(targets):
+            return score_picks(stage, earlier, owners, adapt, lambda _, rows: targets[rows], alternatives)
+        logprobs = score_rows(stage, owners, adapt, earlier, targets)[0]  # which leaves the vocabulary in shares
+        return torch.stack((targets.double(), logprobs.double()), 1).flatten()
 
-        if rows := [(generation, sample) for generation in prompts for sample in generation.samples]:
-            last = hidden[put([prompts[generation][-1] for generation, _ in rows])]
-            owners = self.owners.of_rows({generation: len(generation.samples) for generation in prompts}, device)
-            outputs.append(self._choose(last, owners, self._choices(rows)).flatten())
-        if scored := {g: span[:-1] for g, span in prompts.items() if g.request.prompt_logprobs}:
-            earlier = hidden[put([row for span in scored.values() for row in span])]
-            targets = put([token for generation in scored for token in generation.request.prompt[1:]])
-            owners = self.owners.of_rows({generation: len(span) for generation, span in scored.items()}, device)
-            outputs.append(score_rows(self.stage, owners, self.owners.adapt, earlier, targets)[0].double())
-        return outputs
-
-    def _take_first_tokens(self, fresh: Sequence[Generation], outputs: list[Tensor]) -> None:
+    def _begin(self, fresh: Sequence[Generation], hidden: Tensor | None, prompts: Mapping[Generation, range]) -> None:
+        """Give each sample its first token, and the prompts their log-probabilities where they are wanted."""
+        of_samples = max(generation.request.top_logprobs for generation in fresh)
+        of_prompts = max(generation.request.prompt_top_logprobs for generation in fresh)
+        scores = {g: len(g.request.prompt) - 1 for g in fresh if g.scores_prompt}
+        outputs = []
+        if hidden is not None and prompts:
+            outputs.append(self._first_tokens(hidden, prompts, of_samples))
+            if scored := {generation: span for generation, span in prompts.items() if generation in scores}:
+                outputs.append(self._prompt_scores(hidden, scored, of_prompts))
         by_replica = [[g for g in fresh if g.replica == replica] for replica in range(self.stage.groups.dp.size())]
-        scores = {g: len(g.request.prompt) - 1 for g in fresh if g.request.prompt_logprobs}
-        sizes = [sum(2 * len(g.samples) + scores.get(g, 0) for g in each) for each in by_replica]
+        sizes = [
+            sum(len(g.samples) * row_size(of_samples) + scores.get(g, 0) * row_size(of_prompts) for g in each)
+            for each in by_replica
+        ]
         values = iter(self._share(outputs, sizes))
         for generations in by_replica:
             for generation in generations:
                 for sample in generation.samples:
-                    generation.take(sample, int(next(values)), next(values))
+                    generation.take(sample, *read_row(values, of_samples, generation.request.top_logprobs))
             for generation in (each for each in generations if each in scores):
-                generation.prompt_logprobs = [None, *itertools.islice(values, scores[generation])]
+                for _ in range(scores[generation]):
+                    generation.score(*read_row(values, of_prompts, generation.request.prompt_top_logprobs)[1:])
 
     def _choices(self, rows: Sequence[Row]) -> Choices:
         drawn = []
@@ -99,16 +111,8 @@ class Stepper:
             drawn.append((generation.request, draw(generation.work.seed, sample.number, position)))
         return Choices.of(drawn, self.stage.architecture.vocab_size, self.stage.groups.device)
 
-    def _choose(self, hidden: Tensor, owners: RowGroups, choices: Choices) -> Tensor:
-        """fp64 [rows, 2]: each row's token and its log-probability."""
-        stage, chosen = self.stage, []
-        for rows in row_chunks(stage, len(hidden), choosing=True):
-            logits = stage.logits(hidden[rows], owners.within(rows), self.owners.adapt)
-            logits = join_shares(logits, stage.architecture.vocab_size, stage.groups.tp, 1)
-            tokens = choices.choose(logits, rows)
-            logprobs = logits.gather(1, tokens[:, None])[:, 0] - logits.logsumexp(1)
-            chosen.append(torch.stack((tokens.double(), logprobs.double()), 1))
-        return torch.cat(chosen)
+    def _put(self, values: Sequence[int]) -> Tensor:
+        return torch.tensor(values, dtype=torch.long).to(self.stage.groups.device)
 
     def _share(self, outputs: list[Tensor], sizes: Sequence[int]) -> list[float]:
         """Tell every rank what each replica's last stage has found, given how many numbers that is."""

@@ -10,6 +10,7 @@ from typing import Generic, TypeVar
 from pissa_serve.actors.adapters.spec import AdapterSpec, Origin
 from pissa_serve.actors.distributed.rank_call import RankCall
 from pissa_serve.actors.formats.checkpoint_index import CheckpointIndex
+from pissa_serve.actors.sampling.drafts import Draft, Heard
 from pissa_serve.actors.sampling.orders import SampleWork
 from pissa_serve.actors.training.orders import PassWork, StoreStatus
 from pissa_serve.clients.errors import PissaError
@@ -138,3 +139,10 @@ class RunSampling(RankCall[dict[str, SampleResult | PissaError]]):
     new: Sequence[SampleWork]
     steps: int
     cancelled: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Peek(RankCall[dict[str, Draft]]):
+    """The tokens that unfinished sampling requests have got beyond those that were heard."""
+
+    heard: Mapping[str, Heard]

@@ -138,6 +138,8 @@ class Trainer:
                 self._sampler.cancel(call.cancelled)
                 ended = self._sampler.run(call.new, call.steps)
                 return ended if self._groups.place.rank == 0 else {}
+            case calls.Peek():
+                return self._sampler.peek(call.heard) if self._groups.place.rank == 0 else {}
             case calls.Poll():
                 could_swap = self.store.can_swap
                 ended_transfers = self._creator.ended, self.store.fetched, self._saver.ended

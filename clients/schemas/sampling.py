@@ -4,13 +4,16 @@ from typing import Annotated, Literal
 
 from pydantic import Field, StringConstraints
 
-from pissa_serve.clients.schemas.base import Answer, Location, Name, Schema, Seed, at_most
+from pissa_serve.clients.schemas.base import ADDED, Answer, GrownSchema, Location, Name, Seed, at_most
 from pissa_serve.clients.schemas.training import MAX_SEQUENCE_TOKENS, PerToken, TokenId
 
 StopString = Annotated[str, StringConstraints(min_length=1, max_length=256)]
+MAX_TOP_LOGPROBS = 256
+Likeliest = list[tuple[int, float]]
+"""The likeliest tokens at one position and their log-probabilities, in falling order."""
 
 
-class SampleRequest(Schema):
+class SampleRequest(GrownSchema):
     prompt: PerToken[TokenId]
     num_samples: int = Field(1, ge=1, le=1024)
     max_tokens: int | None = Field(
@@ -25,6 +28,12 @@ class SampleRequest(Schema):
     )
     ignore_eos: bool = Field(False, description="Go on past the model's end-of-sequence tokens.")
     prompt_logprobs: bool = False
+    top_logprobs: Annotated[int, ADDED] = Field(
+        0, ge=0, le=MAX_TOP_LOGPROBS, description="Give so many of the likeliest tokens at each sampled position."
+    )
+    prompt_top_logprobs: Annotated[int, ADDED] = Field(
+        0, ge=0, le=MAX_TOP_LOGPROBS, description="The same at each position of the prompt."
+    )
 
 
 class SamplingRequest(SampleRequest):
@@ -36,8 +45,10 @@ class Sample(Answer):
     tokens: list[int]
     logprobs: list[float] = Field(description="Under the model itself, before temperature, top-k and top-p.")
     stop_reason: Literal["stop", "length"]
+    top_logprobs: list[Likeliest] | None = Field(None, description="For each token, pairs of an id and its logprob.")
 
 
 class SampleResult(Answer):
     samples: list[Sample]
     prompt_logprobs: list[float | None] | None = Field(None, description="The first token has none.")
+    prompt_top_logprobs: list[Likeliest] | None = Field(None, description="The first token's list is empty.")

@@ -1,5 +1,6 @@
 """The Ray actor that runs one pool. It keeps nothing that is not in the records, so it may be killed at any time."""
 
+import asyncio
 import threading
 import time
 from contextlib import ExitStack
@@ -8,6 +9,7 @@ from typing import Any
 import ray
 from prometheus_client import Metric
 
+from pissa_serve.actors.sampling.drafts import Heard
 from pissa_serve.actors.training.calls import Status
 from pissa_serve.clients.errors import PissaError
 from pissa_serve.clients.schemas.pools import PoolRequest, PoolState, PoolStatus, Tier
@@ -27,6 +29,7 @@ from pissa_serve.service.pools.planning.faults import obstacles
 from pissa_serve.service.pools.planning.planner import is_drained
 from pissa_serve.service.pools.ranks import Ranks, RanksLost, release_places, reservation_name
 from pissa_serve.service.pools.runner import SmallerBatches
+from pissa_serve.service.pools.watchers import Drafts
 from pissa_serve.service.records.database import Database
 from pissa_serve.service.records.journal import Journal
 from pissa_serve.service.records.notices import Accepted, Ended
@@ -66,6 +69,11 @@ class Coordinator:
 
     async def follow(self, *place: Any) -> Any:
         return await self._feed.follow(*place)
+
+    async def drafts(self, heard: dict[str, Heard], seconds: float) -> Drafts:
+        if engine := self._engine:
+            return await engine.watchers.wait(heard, seconds)
+        return await asyncio.sleep(seconds, {})
 
     async def state(self, generation: int) -> PoolState:
         """That of this start of the pool. If the start asked about is a later one, it has yet to begin."""

@@ -10,12 +10,14 @@ import ray
 from prometheus_client import Metric
 from ray.exceptions import RayError
 
+from pissa_serve.actors.sampling.drafts import Heard
 from pissa_serve.clients.errors import UnavailableError
 from pissa_serve.clients.schemas.pools import PoolState, Tier
 from pissa_serve.service.base.settings import Settings
 from pissa_serve.service.pools.coordinator import Coordinator
 from pissa_serve.service.pools.feed import Bookmark, FeedPage
 from pissa_serve.service.pools.ranks import release_places, reservation_name
+from pissa_serve.service.pools.watchers import Drafts
 from pissa_serve.service.records.notices import Accepted
 from pissa_serve.service.records.tables import PoolRow
 
@@ -68,12 +70,13 @@ class Coordinators:
 
     async def follow(self, pool_id: str, bookmark: Bookmark | None, seconds: float) -> FeedPage | None:
         """What the pool's feed says within so long. None if the coordinator is away."""
-        if actor := self._actors.get(pool_id):
-            with suppress(RayError, TimeoutError):
-                async with asyncio.timeout(seconds + ANSWER_SECONDS):
-                    news: FeedPage = await actor.follow.remote(bookmark, seconds)
-                    return news
-        return None
+        news: FeedPage | None = await self._await(pool_id, "follow", bookmark, seconds)
+        return news
+
+    async def drafts(self, pool_id: str, heard: dict[str, Heard], seconds: float) -> Drafts | None:
+        """The tokens that these requests get within so long. None if the coordinator is away."""
+        drafts: Drafts | None = await self._await(pool_id, "drafts", heard, seconds)
+        return drafts
 
     def state(self, pool: PoolRow) -> PoolState:
         if not pool.wanted:
@@ -88,6 +91,13 @@ class Coordinators:
 
     def metrics(self, pool_id: str) -> list[Metric]:
         return self._ask(pool_id, lambda actor: actor.metrics.remote()) or []
+
+    async def _await(self, pool_id: str, method: str, place: object, seconds: float) -> Any:
+        if actor := self._actors.get(pool_id):
+            with suppress(RayError, TimeoutError):
+                async with asyncio.timeout(seconds + ANSWER_SECONDS):
+                    return await getattr(actor, method).remote(place, seconds)
+        return None
 
     def _ask(self, pool_id: str, call: Callable[[Any], Any]) -> Any:
         if actor := self._actors.get(pool_id):

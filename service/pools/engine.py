@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
+from pissa_serve.actors.training.calls import Peek
 from pissa_serve.clients.errors import ArtifactError, NotFoundError, PissaError
 from pissa_serve.service.base.logs import logger
 from pissa_serve.service.base.pool_plan import PoolPlan
@@ -18,6 +19,7 @@ from pissa_serve.service.pools.planning.scheduler import Scheduler
 from pissa_serve.service.pools.planning.state import Capacity, Pool, Request
 from pissa_serve.service.pools.ranks import Ranks
 from pissa_serve.service.pools.runner import Runner
+from pissa_serve.service.pools.watchers import Watchers
 from pissa_serve.service.records.entries import Logged
 from pissa_serve.service.records.journal import Journal
 from pissa_serve.service.records.notices import Accepted
@@ -29,7 +31,7 @@ class Engine:
         micro_batches, cache_tokens = layout.dp * (2 * layout.pp - 1), layout.dp * budgets.cache_tokens
         capacity = Capacity(budgets.micro_batch_tokens, micro_batches, cache_tokens)
         self.pool = Pool(plan.settings, capacity, Scheduler(capacity.pass_tokens), micro_batch)
-        self.inbox = Inbox()
+        self.inbox, self.watchers = Inbox(), Watchers()
         self._ranks, self._journal = ranks, journal
         self._runner = Runner(settings, plan, ranks, journal, self.inbox)
         self._call: calls.Call | None = None
@@ -51,6 +53,8 @@ class Engine:
         self._call = None
         if isinstance(call, calls.Tick):
             self._search_log()
+        elif isinstance(call, calls.Generate):
+            self.watchers.inform(self.pool.samplings.running, lambda heard: self._ranks.send(Peek(heard)))
         return call
 
     @property

@@ -7,6 +7,7 @@ from pydantic import AfterValidator, ConfigDict, Field, StringConstraints, model
 
 from pissa_serve.clients.schemas.base import Location, Schema, Seed, at_most
 from pissa_serve.clients.schemas.lora import LoraRank
+from pissa_serve.clients.schemas.sampling import MAX_TOP_LOGPROBS
 from pissa_serve.clients.schemas.training import MAX_SEQUENCE_TOKENS, AdamSettings, Item, Listed, StepRequest
 from pissa_serve.service.http.tinker.names import OWN_LABELS
 from pissa_serve.service.http.tinker.passes import MAX_CHUNKS
@@ -43,6 +44,7 @@ Name = Annotated[str, StringConstraints(pattern=r"^[\w-][\w.=+@,-]*$", max_lengt
 """The SDK puts a checkpoint's name into URLs unescaped."""
 Ttl = Annotated[int, Field(ge=1, le=3660 * 86400)]
 Stops = Annotated[Listed[Item], Field(max_length=256), at_most(256)]
+TopK = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 Unsupported = Annotated[Any, _unsupported("")]
 
 
@@ -190,8 +192,8 @@ class SampleBody(Body):
     record_stability_info: Annotated[
         Any, _unsupported("It serves the loss stable_reinforce. Train with importance_sampling or cispo.")
     ] = None
-    topk_prompt_logprobs: Unsupported = None
-    topk_sample_logprobs: Unsupported = None
+    topk_prompt_logprobs: TopK | None = None
+    topk_sample_logprobs: TopK | None = None
     target_prompt_logprobs: Unsupported = None
     prompt_alt_tokens_k: Unsupported = None
 

@@ -1,15 +1,19 @@
 """Translates an `asample` body into a sampling request, and the result back."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 from pissa_serve.clients.errors import InvalidRequestError
 from pissa_serve.clients.schemas.problems import validated
-from pissa_serve.clients.schemas.sampling import SampleResult, SamplingRequest
+from pissa_serve.clients.schemas.sampling import Likeliest, SampleResult, SamplingRequest
 from pissa_serve.service.http.tinker.bodies import SampleBody
 from pissa_serve.service.http.tinker.messages import encode
 from pissa_serve.service.http.tinker.tensors import FLOAT32, INT32, pack
 
 _STOP_REASONS = {"stop": 0, "length": 1}
+_NO_TOKEN = (0, -99999.0)
+"""The SDK turns a position that has only these into None."""
 
 
 def read_sample(body: SampleBody, model: str, checkpoint: str | None) -> SamplingRequest:
@@ -25,6 +29,8 @@ def read_sample(body: SampleBody, model: str, checkpoint: str | None) -> Samplin
         "prompt": prompt,
         "num_samples": body.num_samples,
         "prompt_logprobs": bool(body.prompt_logprobs),
+        "top_logprobs": body.topk_sample_logprobs or 0,
+        "prompt_top_logprobs": body.topk_prompt_logprobs or 0,
         "stop": [stop] if isinstance(stop, str) else stop or [],
         "ignore_eos": stop == [],
         "top_k": None if top_k == -1 else top_k,
@@ -39,10 +45,22 @@ def write_sample(result: SampleResult, last_n: int) -> bytes:
             "stop_reason": _STOP_REASONS[sample.stop_reason],
             "tokens": pack(sample.tokens, INT32),
             "logprobs": pack(sample.logprobs, FLOAT32),
+            "top": _matrices(sample.top_logprobs or ()),
         }
         for sample in result.samples
     ]
     scores = [math.nan if score is None else score for score in result.prompt_logprobs or ()]
     shown = scores[-last_n:]
     padded = [math.nan] * (len(scores) - len(shown)) + shown
-    return encode("SampleOutput", sequences=sequences, prompt_logprobs=pack(padded, FLOAT32))
+    top = _matrices(result.prompt_top_logprobs or (), last_n)
+    return encode("SampleOutput", sequences=sequences, prompt_logprobs=pack(padded, FLOAT32), prompt_top=top)
+
+
+def _matrices(positions: Sequence[Likeliest], last_n: int = 0) -> dict[str, Any] | None:
+    if not positions:
+        return None
+    k, shown = max(1, len(positions[-1])), positions[-last_n:]
+    pairs = [_NO_TOKEN] * k * (len(positions) - len(shown))
+    pairs += [pair for likeliest in shown for pair in likeliest or [_NO_TOKEN] * k]
+    tokens, logprobs = zip(*pairs, strict=True)
+    return {"tokens": pack(tokens, INT32), "logprobs": pack(logprobs, FLOAT32), "k": k, "length": len(positions)}

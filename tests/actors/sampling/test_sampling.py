@@ -45,10 +45,11 @@ def train_and_sample(pool):
         checkpoints[name] = pool.save(name, optimizer=False)
     pool.create("loaded", SPECS["pissa"], FromCheckpoint(checkpoints["pissa"], optimizer=False), frozen=True)
     greedy = {"temperature": 0, "max_tokens": 12, "ignore_eos": True}
+    ranked = [{}, {"top_logprobs": 3, "prompt_top_logprobs": 4}, {"top_logprobs": 131, "prompt_top_logprobs": 1}]
     drawn = {"num_samples": 5, "max_tokens": 20, "seed": 3, "prompt_logprobs": True, "stop": tuple(range(10, 22))}
     *greedy_results, random, again = sample(
         pool,
-        *((name, greedy) for name in (None, "frozen pissa", "frozen lora")),
+        *((name, greedy | top) for name, top in zip((None, "frozen pissa", "frozen lora"), ranked, strict=True)),
         ("frozen pissa", drawn),
         ("loaded", drawn),
     )
@@ -64,7 +65,7 @@ def train_and_sample(pool):
         assert stops[-1] or len(each.tokens) == 20
     pool.train("pissa", batch(9))
     assert sample(pool, ("frozen pissa", greedy))[0].samples[0].tokens == greedy_results[1].samples[0].tokens
-    return checkpoints, [result.samples[0].tokens for result in greedy_results]
+    return checkpoints, greedy_results
 
 
 @pytest.mark.parametrize(
@@ -82,7 +83,7 @@ def train_and_sample(pool):
 def test_greedy_equals_generate_and_logprobs_equal_the_trainers(family, layout, tmp_path):
     folder = tiny_model(family)
     checkpoints, greedy = run_pool(folder, tmp_path, train_and_sample, layout=layout)
-    for name, tokens in zip((None, *SPECS), greedy, strict=True):
+    for name, result, counts in zip((None, *SPECS), greedy, ((0, 0), (4, 3), (1, 131)), strict=True):
         model = AutoModelForCausalLM.from_pretrained(folder)
         if name:
             export_peft(checkpoints[name], *describe(folder), str(tmp_path / name))
@@ -90,7 +91,20 @@ def test_greedy_equals_generate_and_logprobs_equal_the_trainers(family, layout, 
         expected = model.generate(
             input_ids=torch.tensor([PROMPT]), do_sample=False, max_new_tokens=12, eos_token_id=None
         )
-        assert PROMPT + tokens == expected[0].tolist()
+        assert PROMPT + result.samples[0].tokens == expected[0].tolist()
+        logprobs = model(input_ids=expected[:, :-1]).logits[0].detach().log_softmax(1)
+        assert_likeliest(result.prompt_top_logprobs and result.prompt_top_logprobs[1:], logprobs[:6], counts[0])
+        assert_likeliest(result.samples[0].top_logprobs, logprobs[6:], counts[1])
+
+
+def assert_likeliest(positions, logprobs, count):
+    """Tokens that are about as likely may change places."""
+    if not count:
+        assert positions is None
+        return
+    tokens, given = torch.tensor(positions).unbind(2)
+    torch.testing.assert_close(given, logprobs.topk(count).values, rtol=0, atol=1e-4)
+    torch.testing.assert_close(given, logprobs.gather(1, tokens.long()), rtol=0, atol=1e-4)
 
 
 def refusals(pool):

@@ -60,6 +60,21 @@ def test_settings_reach_the_sampler(user):
     assert_close(tail[2:], scores(base_model(), PROMPT)[-2:])
 
 
+@torch.no_grad()
+def test_the_likeliest_tokens_are_transformers(user):
+    sampler = user.service.create_sampling_client(base_model=user.model).result()
+    prompt, params = tinker.ModelInput.from_ints(PROMPT), tinker.SamplingParams(max_tokens=3, stop=[])
+    result = sampler.sample(prompt, 1, params, True, topk_prompt_logprobs=5, topk_sample_logprobs=5).result()
+    [drawn], (first, *of_prompt) = result.sequences, result.topk_prompt_logprobs
+    best = base_model()(torch.tensor([PROMPT + drawn.tokens[:-1]])).logits[0].log_softmax(1).topk(5)
+    positions = of_prompt + drawn.topk_logprobs
+    assert first is None and [[token for token, _ in each] for each in positions] == best.indices.tolist()
+    assert_close([logprob for each in positions for _, logprob in each], best.values.flatten())
+    tail = sampler.sample(prompt, 1, params, True, topk_prompt_logprobs=5, prompt_logprobs_last_n=1).result()
+    assert tail.topk_prompt_logprobs == [None, None, None, of_prompt[-1]]
+    assert tail.sequences[0].topk_logprobs is None
+
+
 def test_a_string_stops_a_sample_and_the_tokenizer_loads(user):
     trainer = user.service.create_lora_training_client("chat", 2).result()
     tokenizer, sampler = trainer.get_tokenizer(), trainer.save_weights_and_get_sampling_client().result()
@@ -97,8 +112,8 @@ def test_unsupported_options_are_refused_by_name(user):
         chunks=[tinker.types.ImageAssetPointerChunk(format="png", location="x", width=1, height=1)]
     )
     for words, future in {
-        "topk_prompt_logprobs": sampler.sample(prompt, 1, params, True, topk_prompt_logprobs=2),
-        "topk_sample_logprobs": sampler.sample(prompt, 1, params, topk_sample_logprobs=2),
+        "topk_prompt_logprobs": sampler.sample(prompt, 1, params, True, topk_prompt_logprobs=257),
+        "the model's 131 tokens": sampler.sample(prompt, 1, params, topk_sample_logprobs=132),
         "stable_reinforce": stable.sample(prompt, 1, params),
         "image_asset_pointer": sampler.sample(picture, 1, params),
         "This pool takes 256": sampler.sample(prompt, 1, tinker.SamplingParams(max_tokens=300)),
