@@ -11,7 +11,7 @@ from typing import Any
 from pissa_serve.clients import Adapter, Client
 
 POOL_SETTINGS = ("model", "revision", "dtype", "tp", "pp", "ep", "etp", "ranks")
-ADAPTER_SETTINGS = {"rank", "alpha", "rslora", "targets", "layers", "expert_rank"}
+ADAPTER_SETTINGS = {"rank", "alpha", "rslora", "targets", "layers", "expert_rank", "expert_sharing"}
 
 
 def count(text: str) -> int:

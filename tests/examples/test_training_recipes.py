@@ -9,8 +9,10 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from examples import grpo, sft
-from pissa_serve.clients import Client
+from pissa_serve.clients import Client, Datum
+from pissa_serve.clients.errors import ArtifactError
 from pissa_serve.clients.schemas.layout import Layout
+from tests.pissa_server import pissa
 from tests.tiny_models import tiny_chat_model
 
 CONFIGS = Path(__file__).parents[2] / "examples/init"
@@ -83,12 +85,27 @@ def test_the_dense_recipes_start_and_stop_their_own_pool(server, run, tmp_path):
     assert [pool.status for pool in server.admin.list_pools() if pool.name == str(model)] == ["stopped"]
 
 
+def check_shared_experts(server, model):
+    """Made by the command, and then through its record and a checkpoint."""
+    arguments = "adapters", "create", model, "--rank", 2, "--init", "pissa", "--expert-sharing", "Outer"
+    made = pissa(*arguments, PISSA_SERVER=server.url, PISSA_API_KEY=server.key)
+    adapter, data = server.admin.adapter(made.stdout.strip()), [Datum(tokens=[5, 9, 7], targets=[9, 7, 4])]
+    start = adapter.train_step(data, learning_rate=1e-2).result().loss
+    saved = adapter.save().result()
+    again = server.admin.create_adapter(model, checkpoint=saved)
+    assert again.info().settings.expert_sharing == saved.settings.expert_sharing == "outer"
+    assert again.forward(data).result().loss == adapter.forward(data).result().loss < start
+    with pytest.raises(ArtifactError, match="sharing"):
+        server.admin.create_adapter(model, rank=2, init="pissa").load(checkpoint=saved).result()
+
+
 def test_the_moe_recipes_share_a_pool_of_eight_ranks(server, run, tmp_path):
     model = tiny_chat_model("qwen3_moe", SEVENS, dtype="bfloat16", moe_intermediate_size=80, **WIDE_ENOUGH)
     pool = server.admin.start_pool(model, tp=4, ep=8, etp=1, wait=False)
     try:
         # The pool computes in bfloat16, whose logits near 4 are 2**-6 apart, and the oracle in float32.
         job = check_both_recipes(run, tmp_path, "qwen3-30b-a3b.toml", model, 64, 2**-6)
+        check_shared_experts(server, model)
     finally:
         server.admin.stop_pool(pool.id)
     assert server.admin.init_job(job).manifest().layout == pool.layout == Layout(tp=4, ep=8, etp=1, ranks=8)

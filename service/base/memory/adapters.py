@@ -21,17 +21,20 @@ class AdapterSize:
 
     def __init__(self, outline: Outline, spec: AdapterSpec) -> None:
         self._outline, self._spec = outline, spec
-        by_inputs = _split_by_inputs(outline)
+        by_inputs, targeted = _split_by_inputs(outline), select_projections(outline.projections, spec.settings)
+        firsts = {p.stack_under(spec.settings): p for p in reversed(targeted)}
+        self._stacks = [p for stack, p in firsts.items() if stack]
+        """One projection for each factor that experts share."""
         self._shapes = Counter(
             (
                 p.layer,
                 p.expert is not None,
-                p.target in by_inputs,
+                p.target in by_inputs if p.expert is None else p.writes_hidden,
                 p.out_features,
                 p.in_features,
                 p.rank_under(spec.settings),
             )
-            for p in select_projections(outline.projections, spec.settings)
+            for p in targeted
         )
 
     def state_bytes(self, place: Place) -> int:
@@ -41,8 +44,8 @@ class AdapterSize:
         return 4 * copies * sum(rank * features for rank, features in self._features(place).items())
 
     def decomposition_bytes(self, place: Place) -> int:
-        """What all PiSSA adapters of this shape share."""
-        if self._spec.init != "pissa":
+        """What all adapters of this shape and start share."""
+        if self._spec.init == "lora":
             return 0
         return 4 * sum(max(rank, DECOMPOSED_RANK) * features for rank, features in self._features(place).items())
 
@@ -54,7 +57,10 @@ class AdapterSize:
             if layer in layers or (layer is None and place.last_stage):
                 divided, whole = (inputs, outputs) if splits_inputs else (outputs, inputs)
                 pieces, held = (layout.etp, count // layout.ep) if routed else (layout.tp, count)
-                features[rank] += held * (whole + -(-divided // pieces))
+                features[rank] += held * (-(-divided // pieces) + (0 if routed and self._stacks else whole))
+        for p in self._stacks:
+            if p.layer in layers:
+                features[p.rank_under(self._spec.settings)] += p.out_features if p.writes_hidden else p.in_features
         return features
 
 

@@ -50,7 +50,10 @@ class Plan(Answer):
 
 def answer(question: Question) -> Plan:
     hardware, model = question.hardware(), read_model(question.model, question.revision, question.dtype)
-    outline, settings = model.base.outline, LoraSettings(rank=question.rank, expert_rank=question.expert_rank)
+    outline = model.base.outline
+    settings = LoraSettings(
+        rank=question.rank, expert_rank=question.expert_rank, expert_sharing=question.expert_sharing
+    )
     targets = explicit_targets(outline.projections, settings, question.exclude_targets or ())
     adapter = AdapterSize(outline, AdapterSpec(settings.model_copy(update={"targets": targets}), question.init))
     work = Work(model.base, adapter, question.tenants, _sequence_tokens(question, model))

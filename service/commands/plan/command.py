@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
+from pissa_serve.clients.cli.init import SHARING_HELP
 from pissa_serve.clients.cli.sides import JsonOption, require_server_extra
 
 
@@ -23,8 +24,9 @@ def plan(
     gpu_gib: Annotated[float | None, _machine("Each GPU's memory in GiB. Default: this machine's.")] = None,
     rank: Annotated[int | None, _work("Each adapter's rank. Default: 16.", "--rank", "-r")] = None,
     expert_rank: Annotated[int | None, _work("The rank for routed experts. Default: the rank.")] = None,
+    expert_sharing: Annotated[str | None, _work(SHARING_HELP)] = None,
     exclude_targets: Annotated[list[str] | None, _work("Projections or modules to leave out, such as experts.")] = None,
-    init: Annotated[str | None, _work("pissa (the default) or lora.")] = None,
+    init: Annotated[str | None, _work("pissa (the default), lora or orthonormal.")] = None,
     tenants: Annotated[int | None, _work("How many adapters must stay on the device. Default: 1.")] = None,
     sequence_tokens: Annotated[int | None, _work("The longest sequence. Default: 2048, or the model's limit.")] = None,
     as_json: JsonOption = False,

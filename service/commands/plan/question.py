@@ -8,7 +8,7 @@ from pissa_serve.clients.errors import InvalidRequestError
 from pissa_serve.clients.schemas.adapters import Init
 from pissa_serve.clients.schemas.base import DType, Location
 from pissa_serve.clients.schemas.layout import MAX_RANKS
-from pissa_serve.clients.schemas.lora import Exclusions, LoraRank
+from pissa_serve.clients.schemas.lora import Exclusions, ExpertSharing, LoraRank
 from pissa_serve.clients.schemas.training import MAX_SEQUENCE_TOKENS
 from pissa_serve.service.base.memory.hardware import GIB, Hardware, host_memory, this_machine
 
@@ -21,6 +21,7 @@ class Question(Exclusions):
     gpu_gib: float | None = Field(None, gt=0, le=2**20)
     rank: LoraRank = 16
     expert_rank: LoraRank | None = None
+    expert_sharing: ExpertSharing = "none"
     init: Init = "pissa"
     tenants: int = Field(1, ge=1, le=10**9)
     sequence_tokens: int | None = Field(None, ge=1, le=MAX_SEQUENCE_TOKENS)

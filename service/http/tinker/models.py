@@ -3,13 +3,13 @@
 import hashlib
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, get_args
 
 from pissa_serve.actors.formats.projection import ANY_NUMBER, HEAD, Projection, wide_enough
 from pissa_serve.actors.formats.targets import names_of
 from pissa_serve.clients.errors import InvalidRequestError
 from pissa_serve.clients.schemas.adapters import Init
-from pissa_serve.clients.schemas.lora import LoraSettings
+from pissa_serve.clients.schemas.lora import ExpertSharing, LoraSettings
 from pissa_serve.clients.schemas.problems import validated
 from pissa_serve.service.base.principal import Principal
 from pissa_serve.service.http.context import Services
@@ -24,13 +24,15 @@ LORA_ALPHA = 32
 _FLAGS = ("train_attn", "train_mlp", "train_unembed")
 _MIXER = re.compile(r"attn|attention|mixer|mamba|conv|temporal|lstm_layer", re.IGNORECASE)
 _FEED_FORWARD = re.compile(r"mlp|ffn|feed_?forward|expert", re.IGNORECASE)
-_INITS: dict[str, Init] = {"lora": "lora", "pissa": "pissa"}
+_CHOICES = {"init": get_args(Init), "expert_sharing": get_args(ExpertSharing)}
+"""Our own settings, for which Tinker's clients have only `user_metadata`."""
 
 
 def fresh_adapter(server: Services, body: CreateModel, session_labels: Mapping[str, str]) -> dict[str, Any]:
     """The session's metadata gives the default for its models."""
     config, pool = body.lora_config, server.pools.records.serving(split_model(body.base_model)[0])
-    init = _asked(body) or _init_in(session_labels) or "lora"
+    init = _asked(body) or _chosen(session_labels, "init") or "lora"
+    sharing = _chosen(body.user_metadata or {}, "expert_sharing") or _chosen(session_labels, "expert_sharing")
     if not any(getattr(config, flag) for flag in _FLAGS):
         raise InvalidRequestError("One of train_attn, train_mlp and train_unembed must be true.")
     every, settings = pool_projections(pool), validated(LoraSettings, {"rank": config.rank})
@@ -46,6 +48,7 @@ def fresh_adapter(server: Services, body: CreateModel, session_labels: Mapping[s
         "init": init,
         "rank": config.rank,
         "alpha": config.rank if init == "pissa" else LORA_ALPHA,
+        "expert_sharing": sharing or "none",
         "targets": names_of(chosen, every, settings),
         "seed": drawn if config.seed is None else config.seed,
     }
@@ -53,17 +56,21 @@ def fresh_adapter(server: Services, body: CreateModel, session_labels: Mapping[s
 
 def stored_adapter(server: Services, principal: Principal, body: LoadWeights) -> dict[str, Any]:
     """Beyond Tinker's own paths, the id of an init job or of any checkpoint will do."""
-    init: Init | None
     with server.database.transaction() as session:
         if body.path.startswith("job-"):
             job = find_job(session, principal, body.path)
-            origin, model, init = {"job": job.id}, job_request(server.settings, job)["model"], "pissa"
+            stored = {"init": "pissa"} | job_request(server.settings, job)
+            origin, model = {"job": job.id}, stored["model"]
         else:
             lookup = kept_checkpoint if body.path.startswith("checkpoint-") else find_checkpoint
             row = lookup(session, principal, body.path)
-            origin, model, init = {"checkpoint": row.id}, server.pools.records.get(row.pool).name, row.init
-    if (asked := _asked(body)) and asked != init:
-        raise InvalidRequestError(f"{body.path} was initialized as {init}, and cannot go on as {asked}.")
+            stored = {"init": row.init} | row.settings
+            origin, model = {"checkpoint": row.id}, server.pools.records.get(row.pool).name
+    if (asked := _asked(body)) and asked != stored["init"]:
+        raise InvalidRequestError(f"{body.path} was initialized as {stored['init']}, and cannot go on as {asked}.")
+    sharing = stored.get("expert_sharing", "none")
+    if (asked := _chosen(body.user_metadata or {}, "expert_sharing")) and asked != sharing:
+        raise InvalidRequestError(f"{body.path} has the expert_sharing {sharing}, and cannot go on with {asked}.")
     return origin | {"model": split_model(body.base_model or model)[0], "optimizer": body.optimizer}
 
 
@@ -83,16 +90,19 @@ def _flag(projection: Projection) -> str:
     return "train_attn" if mixes_tokens and projection.expert is None else "train_mlp"
 
 
-def _asked(body: CreateModel | LoadWeights) -> Init | None:
-    by_suffix, by_metadata = split_model(body.base_model or "")[1], _init_in(body.user_metadata or {})
-    if by_suffix and by_metadata == "lora":
-        raise InvalidRequestError(f"The model's suffix {PISSA_SUFFIX} contradicts the init lora in user_metadata.")
+def _asked(body: CreateModel | LoadWeights) -> str | None:
+    by_suffix, by_metadata = split_model(body.base_model or "")[1], _chosen(body.user_metadata or {}, "init")
+    if by_suffix and by_metadata not in (None, by_suffix):
+        raise InvalidRequestError(
+            f"The model's suffix {PISSA_SUFFIX} contradicts the init {by_metadata} in user_metadata."
+        )
     return by_suffix or by_metadata
 
 
-def _init_in(metadata: Mapping[str, str]) -> Init | None:
-    if (init := metadata.get("init")) is None:
+def _chosen(metadata: Mapping[str, str], setting: str) -> str | None:
+    if (choice := metadata.get(setting)) is None:
         return None
-    if init.lower() not in _INITS:
-        raise InvalidRequestError(f"The init {init[:50]!r} in user_metadata is not supported. Use lora or pissa.")
-    return _INITS[init.lower()]
+    if choice.lower() not in _CHOICES[setting]:
+        known = " or ".join(_CHOICES[setting])
+        raise InvalidRequestError(f"The {setting} {choice[:50]!r} in user_metadata is not supported. Use {known}.")
+    return choice.lower()

@@ -44,7 +44,7 @@ class ModelOracle(AdamOracle):
         self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
 
     def logprobs(self, data):
-        weights, scores = self._merged(), []
+        weights, scores = self.merged(), []
         for datum in data:
             logits = functional_call(self.model, weights, torch.tensor([datum.tokens]), tie_weights=False).logits[0]
             scores.append(logits.log_softmax(-1).gather(1, torch.tensor(datum.targets)[:, None])[:, 0])
@@ -56,7 +56,7 @@ class ModelOracle(AdamOracle):
         loss.backward()
         return loss.item(), logprobs.detach()
 
-    def _merged(self):
+    def merged(self):
         weights = {name: p.clone() for name, p in self.model.named_parameters(remove_duplicate=False)}
         for name, (a, b) in factor_names(self.weights).items():
             update = self.weights[b] @ self.weights[a]

@@ -46,6 +46,14 @@ def qwen(tmp_path_factory):
     return config_only(tmp_path_factory.mktemp("qwen"), QWEN_30B)
 
 
+def test_shared_experts_are_counted_once_a_rank(qwen):
+    """By hand, for one rank: 48 layers, each with attention and 128 experts of 2048×768."""
+    attention = 2 * (2048 + 4096) + 2 * (2048 + 512)
+    for sharing, experts in (("none", 128 * 3 * (2048 + 768)), ("Outer", 128 * 3 * 768 + 2 * 2048)):
+        [rank] = planned(qwen, 1, 1000, "--rank", 32, "--expert-sharing", sharing)["best"]["memory"]
+        assert rank["adapters"] == 48 * (attention + experts) * 32 * 8 * 4
+
+
 def test_llama_8b_on_cards_of_three_sizes(llama):
     large, small, too_small = (planned(llama, 1, gib, "--rank", 16) for gib in (80, 24, 16))
     assert [each["fits"] for each in (large, small, too_small)] == [True, True, False]

@@ -14,6 +14,7 @@ from pissa_serve.clients import AsyncClient, Client, Datum
 from pissa_serve.clients.errors import ArtifactError, ConflictError, InvalidRequestError, NotFoundError
 from tests.actors.training.oracle import ModelOracle
 from tests.actors.training.pool import ADAM, assert_identical, assert_near, batch
+from tests.actors.training.starts import assert_is_the_exact_start
 from tests.pissa_server import pissa
 from tests.ray_cluster import eventually
 from tests.service.pools.training import state, train
@@ -41,10 +42,12 @@ def scores(loaded, data):
 
 def test_tenants_that_share_passes_each_follow_adamw(server, model):
     shapes = [{"rank": 4, "init": "pissa"}, {"rank": 2, "alpha": 8, "seed": 1}, {"rank": 3, "train_head": True}]
+    shapes.append({"rank": 3, "init": "orthonormal", "train_head": True})
     adapters = [Client(server.url, server.new_key().key).create_adapter(model, **shape) for shape in shapes]
     oracles = [ModelOracle(model, state(adapter), adapter.info().settings.scale) for adapter in adapters]
+    assert_is_the_exact_start(oracles[3].model, state(adapters[3]), "orthonormal", 1.0)
     for step in range(3):
-        data = [batch(10 * step + number, LONG if number == step else (9, 5)) for number in range(3)]
+        data = [batch(10 * step + number, LONG if number == step else (9, 5)) for number in range(4)]
         passes = [adapter.forward_backward(each) for adapter, each in zip(adapters, data, strict=True)]
         steps = [adapter.optim_step(**dict(ADAM)) for adapter in adapters]
         for oracle, each, passed, stepped in zip(oracles, data, passes, steps, strict=True):
@@ -189,6 +192,7 @@ def test_a_bad_request_fails_alone(client, model):
     [
         ({"rank": 99}, InvalidRequestError, "Rank 99 is too large"),
         ({"rank": 2, "targets": ["nope"]}, InvalidRequestError, "no projection named 'nope'"),
+        ({"rank": 2, "expert_sharing": "outer"}, InvalidRequestError, "no expert is targeted"),
         ({"rank": 2, "dropout": 0.1}, InvalidRequestError, "dropout is not a known setting"),
         ({"rank": 2, "checkpoint": "checkpoint-0123456789abcdef"}, InvalidRequestError, "rank cannot be set"),
         ({"checkpoint": "checkpoint-0123456789abcdef"}, NotFoundError, "no checkpoint"),

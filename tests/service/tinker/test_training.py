@@ -39,6 +39,7 @@ def test_pissa_trains_and_exports_as_peft_does(user, tmp_path):
 def test_metadata_and_flags_shape_the_adapter(user):
     for settings, init, alpha, targets in (
         ({"user_metadata": {"init": "PiSSA"}}, "pissa", 4, ATTENTION | MLP | {"lm_head"}),
+        ({"user_metadata": {"init": "orthonormal"}, "train_mlp": False}, "orthonormal", 32, ATTENTION | {"lm_head"}),
         ({"train_mlp": False, "train_unembed": False}, "lora", 32, ATTENTION),
         ({"suffix": ":peft:pissa", "train_attn": False}, "pissa", 4, MLP | {"lm_head"}),
         ({"suffix": ":peft:pissa", "train_attn": False, "train_mlp": False}, "pissa", 4, {"lm_head"}),
@@ -150,6 +151,9 @@ def test_a_model_that_cannot_be_made_is_refused_by_name(user):
         "No pool serves": {"suffix": ":peft:dora"},
         "'dora' in user_metadata": {"user_metadata": {"init": "dora"}},
         "contradicts": {"suffix": ":peft:pissa", "user_metadata": {"init": "lora"}},
+        "contradicts the init orthonormal": {"suffix": ":peft:pissa", "user_metadata": {"init": "orthonormal"}},
+        "expert_sharing 'all'": {"user_metadata": {"expert_sharing": "all"}},
+        "no expert is targeted": {"user_metadata": {"expert_sharing": "outer"}},
         "dimuon": {"optimizer": tinker.types.DimuonOptimizerConfig()},
         "Rank 500 is too large": {"rank": 500},
     }.items():

@@ -8,7 +8,7 @@ import { live } from "../live.js";
 import { badge, button, card, columns, facts, link, note, pager, row, stack, table } from "../parts.js";
 import { files } from "./files.js";
 
-const INITS = { lora: "LoRA", pissa: "PiSSA" };
+const INITS = { lora: "LoRA", pissa: "PiSSA", orthonormal: "Orthonormal" };
 const DETAILS = {
   Model: (adapter) => adapter.model,
   Start: (adapter) => INITS[adapter.init],
@@ -36,15 +36,18 @@ export function adapterPage(id) {
     const details = Object.entries(DETAILS).map(([name, read]) => [name, read(adapter)]);
     return [
       row(h("h1", {}, adapter.name ?? id), badge(adapter.status)),
-      card(null, facts({ Adapter: id, ...Object.fromEntries(details), ...leftOut(adapter) }), labels(adapter.metadata)),
+      card(null, facts({ Adapter: id, ...Object.fromEntries(details), ...notable(adapter) }), labels(adapter.metadata)),
       columns(curve("Loss per token", history.steps, "loss"), curve("Gradient norm", history.steps, "grad_norm")),
     ];
   };
   return stack(live(load, draw), checkpoints(id));
 }
 
-function leftOut({ left_out }) {
-  return left_out.length > 0 && { "Narrower than the rank": left_out.join(", ") };
+function notable({ left_out, settings }) {
+  return {
+    ...(settings?.expert_sharing === "outer" && { Experts: "Share their outer factors" }),
+    ...(left_out.length > 0 && { "Narrower than the rank": left_out.join(", ") }),
+  };
 }
 
 function labels(metadata) {
