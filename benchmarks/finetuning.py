@@ -21,7 +21,7 @@ from benchmarks.timing import print_table
 from examples.sft import evaluate, train_step
 from pissa_serve.clients import Client
 
-RANK, HELD_OUT = 16, 32
+RANK, HELD_OUT = 16, 24
 RATES = ("4e-5", "2e-4", "1e-3")
 Curves = dict[int, dict[str, float]]
 """Held-out loss by step and tenant."""
@@ -67,7 +67,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data")
     parser.add_argument("--model", default=SMOLLM2)
-    parser.add_argument("--steps", type=int, default=32)
+    parser.add_argument("--steps", type=int, default=24)
     parser.add_argument("--plot", type=Path)
     options = parser.parse_args()
     with running_server(options.model, "bfloat16") as client:
