@@ -16,6 +16,7 @@ from pissa_serve.service.http.console import routes as console
 from pissa_serve.service.http.context import Services
 from pissa_serve.service.http.failures import answer_failures_as_json
 from pissa_serve.service.http.gate import Gate
+from pissa_serve.service.http.openai import routes as openai
 from pissa_serve.service.http.request_log import RequestLog
 from pissa_serve.service.http.tinker.routes import tinker_router
 from pissa_serve.service.http.tinker.routes.downloads import LINKS
@@ -29,12 +30,16 @@ from pissa_serve.service.jobs.ray_jobs import RayJobs
 from pissa_serve.service.operations.adapters import Adapters
 from pissa_serve.service.operations.batches import UploadedBatches
 from pissa_serve.service.operations.checkpoints import Checkpoints
+from pissa_serve.service.operations.completions import Completions
 from pissa_serve.service.operations.futures import Futures
 from pissa_serve.service.operations.intake import Intake
 from pissa_serve.service.operations.janitor import sweep
 from pissa_serve.service.operations.metrics import Metrics
+from pissa_serve.service.operations.models import Models
 from pissa_serve.service.operations.pools import Pools
 from pissa_serve.service.operations.samples import Samples
+from pissa_serve.service.operations.streams import Streams
+from pissa_serve.service.operations.text.workers import TextWorkers
 from pissa_serve.service.operations.training import Training
 from pissa_serve.service.operations.watch import Watch
 from pissa_serve.service.pools.coordinators import Coordinators
@@ -54,19 +59,24 @@ def build_app(settings: Settings) -> FastAPI:
     coordinators = Coordinators(settings)
     watch, uploads = Watch(settings, coordinators), UploadedBatches(settings, database)
     intake = Intake(settings, database, coordinators, watch)
+    adapter_calls, sample_calls = Adapters(settings, database, intake, coordinators), Samples(settings, intake)
+    waits, text_workers = Futures(database, coordinators, watch), TextWorkers()
+    models = Models(database, adapter_calls, waits)
     services = Services(
         settings,
         database,
         Keys(database, settings.api_key),
         InitJobs(settings, records, planner, ray_jobs),
         Pools(settings, database, coordinators, planner.read_whole_model),
-        Adapters(settings, database, intake, coordinators),
+        adapter_calls,
         Training(intake, uploads),
         uploads,
         Checkpoints(settings, database),
-        Samples(settings, intake),
-        Futures(database, coordinators, watch),
+        sample_calls,
+        waits,
         Metrics(database, coordinators),
+        models,
+        Completions(models, Streams(database, sample_calls, waits, coordinators), text_workers),
     )
 
     @asynccontextmanager
@@ -75,6 +85,7 @@ def build_app(settings: Settings) -> FastAPI:
             Dispatcher(records, ray_jobs).running(),
             repeating("supervisor", 0.5, lambda: coordinators.supervise(services.pools.records.all())),
             repeating("janitor", min(10, settings.result_seconds), lambda: sweep(settings, database)),
+            repeating("tokenizers' keeper", 10, lambda: text_workers.keep(services.pools.records.all())),
             repeating("session keeper", 5, lambda: tend_sessions(services)),
         ):
             yield
@@ -100,7 +111,7 @@ def build_app(settings: Settings) -> FastAPI:
         dependencies=[Depends(HTTPBearer(auto_error=False))],  # for the schema; the gate does the checking
         responses={status: {"model": ErrorAnswer} for status in ("4XX", "5XX")},
     )
-    for routes in (init_jobs, pools, adapters, batches, futures, samples, checkpoints, keys, usage):
+    for routes in (init_jobs, pools, adapters, batches, futures, samples, checkpoints, keys, usage, openai):
         v1.include_router(routes.router)
     app.include_router(v1)
     app.include_router(tinker_router())

@@ -14,8 +14,10 @@ from pissa_serve.service.jobs.control import InitJobs
 from pissa_serve.service.operations.adapters import Adapters
 from pissa_serve.service.operations.batches import UploadedBatches
 from pissa_serve.service.operations.checkpoints import Checkpoints
+from pissa_serve.service.operations.completions import Completions
 from pissa_serve.service.operations.futures import Futures
 from pissa_serve.service.operations.metrics import Metrics
+from pissa_serve.service.operations.models import Models
 from pissa_serve.service.operations.pools import Pools
 from pissa_serve.service.operations.samples import Samples
 from pissa_serve.service.operations.training import Training
@@ -37,6 +39,8 @@ class Services:
     samples: Samples
     futures: Futures
     metrics: Metrics
+    models: Models
+    completions: Completions
 
 
 async def _services(request: Request) -> Services:

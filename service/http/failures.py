@@ -1,8 +1,9 @@
-"""Every failure leaves as `{"error": {"code": …, "message": …}}`."""
+"""Every failure leaves as `{"error": {"code": …, "message": …}}`, to which OpenAI's routes add two fields."""
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.responses import JSONResponse
 
 from pissa_serve.clients.errors import (
     InvalidRequestError,
@@ -15,6 +16,7 @@ from pissa_serve.clients.errors import (
 from pissa_serve.clients.schemas.problems import ErrorAnswer, Problem, describe_failures
 from pissa_serve.service.base.logs import logger
 from pissa_serve.service.base.redaction import redact
+from pissa_serve.service.http.openai import errors as openai
 from pissa_serve.service.records.database import is_outage
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
@@ -30,7 +32,7 @@ class BodyLimitError(TooLargeError):
         self.limit = limit
 
 
-def failure_response(failure: Exception) -> Response:
+def failure_response(failure: Exception, path: str) -> Response:
     error = _as_error(failure)
     status, headers = error.status, _HEADERS.get(error.status, {})
     if isinstance(error, QuotaError):
@@ -40,14 +42,17 @@ def failure_response(failure: Exception) -> Response:
     if isinstance(failure, HTTPException) and not _unparsed(failure):
         status, headers = failure.status_code, dict(failure.headers or {})
     body = ErrorAnswer(error=Problem(code=error.code, message=redact(Problem.of(error).message)))
+    if path.startswith(openai.PATHS):
+        shaped = openai.openai_error(status, error.code, body.error.message)
+        return JSONResponse(shaped, openai.openai_status(status), headers)
     return Response(body.model_dump_json(), status, headers, "application/json")
 
 
 def answer_failures_as_json(app: FastAPI) -> None:
     """Replace FastAPI's own handlers. The gate catches all else."""
 
-    async def handle(_: Request, failure: Exception) -> Response:
-        return failure_response(failure)
+    async def handle(request: Request, failure: Exception) -> Response:
+        return failure_response(failure, request.scope["path"])
 
     for kind in (RequestValidationError, HTTPException):
         app.add_exception_handler(kind, handle)

@@ -53,7 +53,7 @@ class Gate:
         except Exception as failure:
             if answering:
                 raise  # breaking the connection is the only way left to tell the client
-            await failure_response(failure)(scope, receive, watched)
+            await failure_response(failure, path)(scope, receive, watched)
 
     async def _body(self, request: Request) -> bytes:
         if request.scope["path"].startswith("/v1/") and not _plain(request.headers):

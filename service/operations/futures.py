@@ -1,5 +1,6 @@
 """Waits for the outcomes of requests, and cancels them. The log decides, and the pools' feeds save reading it."""
 
+import re
 import time
 from collections import Counter
 from collections.abc import Collection, Iterable
@@ -7,7 +8,9 @@ from typing import NamedTuple
 
 from starlette.concurrency import run_in_threadpool
 
-from pissa_serve.clients.errors import PissaError
+from pissa_serve.clients.errors import PissaError, UnavailableError
+from pissa_serve.clients.schemas.futures import MAX_WAIT_SECONDS
+from pissa_serve.clients.schemas.problems import Problem
 from pissa_serve.service.base.principal import Principal
 from pissa_serve.service.operations.obstacles import Obstacles
 from pissa_serve.service.operations.watch import Listener, Watch, concluded
@@ -23,6 +26,7 @@ READ_LOG_SECONDS = 5.0
 ANSWER_BYTES = 8 * 2**20
 LONG_WAITS, LONG_WAITS_IN_ALL, SHORT_SECONDS = 256, 8192, 0.5
 """A wait holds one of a replica's places. Beyond so many of one tenant, or of all, further ones are cut short."""
+_KEPT = re.compile(r" The request is kept, .*|The \w+ \S+ is kept, and will be tried again: ")
 
 
 class Waited(NamedTuple):
@@ -45,6 +49,17 @@ class Futures:
         if waited.errors:
             raise waited.errors[request_id]
         return (waited.ended or waited.queued)[0]
+
+    async def result(self, principal: Principal, request_id: str) -> bytes:
+        """For a caller who will not come back for it: however long it takes, unless something stands in its way."""
+        try:
+            while (request := await self.wait(principal, request_id, MAX_WAIT_SECONDS)).status == "queued":
+                pass
+        except UnavailableError as obstacle:
+            raise UnavailableError(_KEPT.sub("", str(obstacle))) from None
+        if request.error:
+            raise Problem(**request.error).as_error()
+        return request.result or b""
 
     async def wait_for_any(self, principal: Principal, ids: Iterable[str], seconds: float) -> Waited:
         """Returns once one has ended or has an error, or after so long. Large results may be left for the next call."""
