@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from pissa_serve.clients.cli import adapters, checkpoints, init, jobs, keys, pools
+from pissa_serve.clients.cli import adapters, chat, checkpoints, init, jobs, keys, pools
 from pissa_serve.clients.errors import PissaError
 
 COMMANDS_GROUP = "pissa_serve.commands"
@@ -30,6 +30,7 @@ def _root(
 def build_app() -> typer.Typer:
     app = typer.Typer(callback=_root, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
     app.command(cls=init.ListOptionsCommand)(init.init)
+    app.command()(chat.chat)
     for entry in entry_points(group=COMMANDS_GROUP):
         app.command(entry.name)(entry.load())
     app.add_typer(jobs.app, name="jobs")

@@ -3,6 +3,7 @@
 import os
 import re
 import uuid
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import date
 from typing import Any, Self
 
@@ -12,9 +13,11 @@ from pissa_serve.clients.errors import AuthenticationError, InvalidRequestError
 from pissa_serve.clients.schemas.init import InitEstimate, InitRequest
 from pissa_serve.clients.schemas.jobs import JobInfo, JobPage, JobStatus
 from pissa_serve.clients.schemas.keys import KEY_PATTERN, KeyInfo, KeyList, NewKey
+from pissa_serve.clients.schemas.models import ModelCard
 from pissa_serve.clients.schemas.problems import validated
 from pissa_serve.clients.schemas.usage import Usage
 from pissa_serve.clients.sdk.batches import ENVELOPE_BYTES
+from pissa_serve.clients.sdk.chat import stream_choices
 from pissa_serve.clients.sdk.exchange import ask, given, segment
 from pissa_serve.clients.sdk.flows import Awaiting, Blocking, Flow, Retries, Transport, operation
 from pissa_serve.clients.sdk.init_job import InitJob
@@ -65,6 +68,11 @@ class _Calls(TrainingCalls[Transport]):
         return ask(self._transport, Usage, "GET", "/v1/usage", params=given(since=since, until=until))
 
     @operation
+    def model(self, name: str) -> Flow[ModelCard]:
+        """The base, adapter or checkpoint that OpenAI's routes know by this name."""
+        return ask(self._transport, ModelCard, "GET", f"/v1/models/{segment(name)}")
+
+    @operation
     def create_key(self, tenant: str) -> Flow[NewKey]:
         """Make a key for a tenant. For the administrator."""
         return ask(self._transport, NewKey, "POST", "/v1/keys", json={"tenant": tenant}, repeatable=False)
@@ -99,6 +107,12 @@ class Client(_Calls[Blocking]):
     ) -> None:
         http = httpx.Client(**_http_options(server, api_key, timeout))
         super().__init__(Blocking(http, Retries(retries, patience), _checked_size(body_bytes), cancel_on_interrupt))
+
+    def stream_chat(
+        self, model: str, messages: Sequence[Mapping[str, Any]], **settings: Any
+    ) -> Iterator[dict[str, Any]]:
+        """The chunks of an answer's choices, as /v1/chat/completions sends them. `settings` are its other fields."""
+        return stream_choices(self._transport.http, {"model": model, "messages": messages, **settings})
 
     def close(self) -> None:
         self._transport.http.close()

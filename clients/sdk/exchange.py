@@ -74,7 +74,7 @@ def send(
             if response.is_success:
                 retries.heard = True
                 return response
-            error = _error_in(response, protocol)
+            error = error_in(response, protocol)
             again = isinstance(error, TooManyRequestsError) or (repeatable and isinstance(error, UnavailableError))
             pause = max(pause, retry_after(response))
         failing_since = min(failing_since, time.monotonic())
@@ -122,7 +122,7 @@ def retry_after(response: httpx.Response) -> float:
         return 0.0
 
 
-def _error_in(response: httpx.Response, protocol: int) -> PissaError:
+def error_in(response: httpx.Response, protocol: int) -> PissaError:
     origin, status = _origin(response.request), response.status_code
     try:
         error = ErrorAnswer.model_validate_json(response.content).error.as_error()
