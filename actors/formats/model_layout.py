@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pissa_serve.actors.formats.documents import encode_object
+from pissa_serve.actors.formats.nf4_layout import Nf4Layout
 from pissa_serve.actors.formats.peft_names import OwnHead, module_path
 from pissa_serve.actors.formats.projection import Projection
 from pissa_serve.actors.formats.quantized_entries import QuantizedEntry
@@ -32,6 +33,7 @@ class ModelLayout:
     copies: dict[str, str]
     """Tensors that the source lacks because it ties them, each with the one that it is read from."""
     config: dict[str, Any]
+    nf4: Nf4Layout | None = None
 
     def documents(self) -> dict[str, bytes]:
         """The files that make the folder loadable, to be written after the weights and in this order."""
@@ -43,11 +45,13 @@ class ModelLayout:
         return sharded | {CONFIG: encode_object(self.config)}
 
 
-def model_layout(source: ModelSource, updated: Sequence[Projection], dtype: DType | None = None) -> ModelLayout:
+def model_layout(
+    source: ModelSource, updated: Sequence[Projection], dtype: DType | None = None, nf4: Nf4Layout | None = None
+) -> ModelLayout:
     """Exactly the source's tensors, except that nothing is tied once the head is updated.
 
     Tensors keep their own dtypes unless `dtype` differs from the source's. Quantized ones are written in `dtype`,
-    and so are updated ones that are narrower.
+    and so are updated ones that are narrower. With `nf4`, each of its matrices is written as four tensors.
     """
     head = next((projection for projection in updated if isinstance(projection, OwnHead)), None)
     updates, copies = defaultdict(list), dict(head.borrowed if head else ())
@@ -66,13 +70,16 @@ def model_layout(source: ModelSource, updated: Sequence[Projection], dtype: DTyp
         entry, wanted = source.tensors[copies.get(name, name)], FLOAT_CODES[dtype]
         narrower = name in updates and ITEM_BYTES[entry.dtype] < ITEM_BYTES[wanted]
         code = wanted if narrower or isinstance(entry, QuantizedEntry) else casts.get(entry.dtype, entry.dtype)
-        specs[name] = TensorSpec(entry.dtype if name.endswith(_NEVER_CAST) else code, entry.shape)
+        spec = TensorSpec(entry.dtype if name.endswith(_NEVER_CAST) else code, entry.shape)
+        specs[name] = nf4.specs(name) if nf4 and name in nf4.matrices else {name: spec}
     config = _with_dtype(copy.deepcopy(source.config), dtype)
     config.pop(NAMED_WEIGHTS, None)  # it would point at a file of the source
     for part in (config, config.get("text_config")) if head else ():
         if isinstance(part, dict):
             part["tie_word_embeddings"] = False
-    return ModelLayout(_split_into_files(specs), dict(updates), copies, config)
+    if nf4:
+        config["quantization_config"] = nf4.config
+    return ModelLayout(_split_into_files(specs), dict(updates), copies, config, nf4)
 
 
 def _with_dtype(config: dict[str, Any], dtype: DType) -> dict[str, Any]:
@@ -84,20 +91,26 @@ def _with_dtype(config: dict[str, Any], dtype: DType) -> dict[str, Any]:
     return config
 
 
-def _split_into_files(specs: dict[str, TensorSpec]) -> dict[str, dict[str, TensorSpec]]:
-    total = sum(spec.nbytes for spec in specs.values())
-    limit = min(max(total // FILES_WANTED, MIN_FILE_BYTES), MAX_FILE_BYTES)
-    groups: list[list[str]] = [[]]
+def _split_into_files(parts: dict[str, dict[str, TensorSpec]]) -> dict[str, dict[str, TensorSpec]]:
+    """The tensors that stand for one of the source's stay in one file."""
+    sizes = {name: sum(spec.nbytes for spec in specs.values()) for name, specs in parts.items()}
+    limit = min(max(sum(sizes.values()) // FILES_WANTED, MIN_FILE_BYTES), MAX_FILE_BYTES)
+    groups: list[dict[str, TensorSpec]] = [{}]
     size = 0
-    for name, spec in specs.items():
-        if size and size + spec.nbytes > limit:
-            groups.append([])
+    for name, specs in parts.items():
+        if size and size + sizes[name] > limit:
+            groups.append({})
             size = 0
-        groups[-1].append(name)
-        size += spec.nbytes
+        groups[-1] |= specs
+        size += sizes[name]
+
+    def alignment(name: str, spec: TensorSpec) -> int:
+        """NF4 codes go with the fp32 tensors where they can, just before their scales. One pass then makes both."""
+        are_codes = len(parts.get(name, ())) > 1
+        return 4 if are_codes and spec.nbytes % 4 == 0 else ITEM_BYTES[spec.dtype]
+
     files = {}
-    for number, names in enumerate(groups, 1):
-        names.sort(key=lambda name: -ITEM_BYTES[specs[name].dtype])  # so that every tensor is aligned
+    for number, specs in enumerate(groups, 1):
         file = WEIGHTS if len(groups) == 1 else f"model-{number:05}-of-{len(groups):05}.safetensors"
-        files[file] = {name: specs[name] for name in names}
+        files[file] = dict(sorted(specs.items(), key=lambda item: -alignment(*item)))  # so that every tensor is aligned
     return files

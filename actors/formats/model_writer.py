@@ -8,8 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from pissa_serve.actors.formats.checkpoint import Factors
 from pissa_serve.actors.formats.fingerprint import tensor_digests
 from pissa_serve.actors.formats.model_layout import ModelLayout
+from pissa_serve.actors.formats.nf4_writer import Nf4Writer
 from pissa_serve.actors.formats.peft_format import FactorSource
 from pissa_serve.actors.formats.projection import Projection, Stored
 from pissa_serve.actors.formats.quantized_entries import QuantizedEntry
@@ -41,7 +43,7 @@ def write_model_file(
     """Write one of `layout.files`. Also gives the SHA-256 of each stored tensor read, for the fingerprint."""
     digests: dict[str, str] = {}
 
-    def content(name: str) -> Iterator[Bytes]:
+    def in_floats(name: str) -> Iterator[Bytes]:
         projections = layout.updates.get(name, [])
         origin = layout.copies.get(name, name)
         spec, digest = layout.files[file][name], hashlib.sha256()
@@ -58,7 +60,15 @@ def write_model_file(
                 chunk = cast_checked(_updated(chunk.float(), first_row, updates, scale), dtype, name)
             yield tensor_bytes(chunk)
         digests.update(tensor_digests(weights, parts) if parts else {origin: digest.hexdigest()})
-        on_bytes(spec.nbytes)
+
+    def factors_of(tensor: str) -> Factors | None:
+        return factors(layout.updates[tensor][0]) if tensor in layout.updates else None
+
+    nf4 = layout.nf4 and Nf4Writer(layout.nf4, weights, factors_of, scale, digests)
+
+    def content(name: str) -> Iterator[Bytes]:
+        yield from nf4.content(name) if nf4 and nf4.makes(name) else in_floats(name)
+        on_bytes(layout.files[file][name].nbytes)
 
     return store.write(file, encode_file(layout.files[file], content)), digests
 

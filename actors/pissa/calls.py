@@ -35,5 +35,10 @@ class WriteFiles(RankCall[None]):
 
 
 @dataclass(frozen=True)
+class HashSource(RankCall[str]):
+    """The source's fingerprint, where no residual is written, which would hash every tensor on its way."""
+
+
+@dataclass(frozen=True)
 class Verify(RankCall[Verification | None]):
     """The first rank has the result."""

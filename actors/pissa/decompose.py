@@ -17,7 +17,9 @@ from pissa_serve.actors.formats.projection import Projection
 from pissa_serve.actors.formats.tensor_reader import TORCH_DTYPES, TensorReader, cast_checked, is_finite, not_finite
 from pissa_serve.actors.models.layouts import share
 from pissa_serve.actors.pissa.plan import STEP_ZERO_KINDS
-from pissa_serve.actors.pissa.tasks import MatrixBatch, Task, stack_shape
+from pissa_serve.actors.pissa.qpissa import split_quantized
+from pissa_serve.actors.pissa.steady_svd import Team
+from pissa_serve.actors.pissa.tasks import MatrixBatch, Task, quantized_rows, stack_shape
 from pissa_serve.actors.pissa.workspace import FileReceipt
 from pissa_serve.actors.storage.store import ObjectStore
 from pissa_serve.actors.svd import Triplets, pissa_factors, top_triplets
@@ -40,7 +42,7 @@ class Decomposer:
         """Collective. The team's first rank writes the shard and gets its receipt."""
         if self._member:
             for batch in self._batches(task):
-                self._solve(batch)
+                (self._solve_quantized if batch.quantized else self._solve)(batch)
             return None
         records: list[MatrixRecord] = []
         solved = self.stream(task)
@@ -60,6 +62,11 @@ class Decomposer:
         """Collective. Every member gets the whole factors of `task.projections`, solved a batch at a time."""
         dtype = getattr(torch, self.settings.adapter_dtype)
         for batch in self._batches(task):
+            if batch.quantized:
+                solved = self._solve_quantized(batch)
+                report_progress(1)
+                yield solved
+                continue
             triplets, left, right = self._solve(batch)
             report_progress(len(batch.projections))
             for p, index, rows in _places(batch):
@@ -69,7 +76,8 @@ class Decomposer:
                     b = torch.zeros_like(b)
                 # Rounded now, so that the checkpoint, the adapter and the residual all use the same numbers.
                 a, b = (cast_checked(factor, dtype, f"{p.name}'s adapter") for factor in (a, b))
-                yield (a, b), _record(p, triplets, index)
+                measures = {"energy": float(triplets.energy[index]), "error": float(triplets.error[index])}
+                yield (a, b), _record(p, triplets.s[index], triplets.routes[index], measures)
 
     @property
     def _member(self) -> int:
@@ -98,9 +106,22 @@ class Decomposer:
             left, right = triplets.u, triplets.v.mT
         else:
             left, right = pissa_factors(triplets, self.settings.scale)
-        if _malloc_trim:  # glibc would keep the freed blocks, and their sizes differ from batch to batch
-            _malloc_trim(0)
+        _release_memory()
         return triplets, self._join_rows(left, long_side), right
+
+    def _solve_quantized(self, batch: MatrixBatch) -> tuple[Factors, MatrixRecord]:
+        """The team shares out the outputs, even of a wide matrix, since NF4's blocks run along the rows."""
+        [p] = batch.projections
+        each = quantized_rows(p, self._members)
+        rows = range(p.out_features)[self._member * each :][:each]
+        stored = self.weights.read(p.stored.tensor, p.stored.region(rows, range(p.in_features)))
+        self._check_finite(batch, [stored])
+        weight = (stored.T if p.stored.transposed else stored).to(self.device)
+        split = split_quantized(weight, p.name, self.settings, Team(self.group))
+        _release_memory()
+        a, own_b = split.factors
+        b = self._join_rows(own_b[None], each * self._members)[0, : p.out_features]
+        return (a.cpu(), b.cpu()), _record(p, split.singular_values, "steady64", split.measures)
 
     def _read(self, batch: MatrixBatch, span: range) -> Tensor:
         """This rank's part of each matrix's long side, as [batch, m_local, n]."""
@@ -139,6 +160,11 @@ class Decomposer:
         return left if self.group is None else join_shares(left.to(self.device), rows, self.group, 1).cpu()
 
 
+def _release_memory() -> None:
+    if _malloc_trim:  # glibc would keep the freed blocks, and their sizes differ from batch to batch
+        _malloc_trim(0)
+
+
 def _stacked(slices: Iterator[Tensor], count: int) -> Tensor:
     """Like `torch.stack`, without holding every slice twice."""
     first = next(slices)
@@ -167,7 +193,7 @@ def _is_wide(projection: Projection) -> bool:
     return projection.out_features < projection.in_features
 
 
-def _record(projection: Projection, triplets: Triplets, index: int) -> MatrixRecord:
+def _record(projection: Projection, singular_values: Tensor, route: str, measures: dict[str, float]) -> MatrixRecord:
     def short(value: float) -> float:
         return float(f"{value:.7g}")
 
@@ -177,8 +203,7 @@ def _record(projection: Projection, triplets: Triplets, index: int) -> MatrixRec
         expert=projection.expert,
         out_features=projection.out_features,
         in_features=projection.in_features,
-        singular_values=tuple(map(short, triplets.s[index].tolist())),
-        energy=short(float(triplets.energy[index])),
-        error=short(float(triplets.error[index])),
-        route=triplets.routes[index],
+        singular_values=tuple(map(short, singular_values.tolist())),
+        route=route,
+        **{name: short(value) for name, value in measures.items()},
     )

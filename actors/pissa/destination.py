@@ -21,6 +21,8 @@ _RESULT_SETTINGS = (
     "rslora",
     "expert_rank",
     "expert_sharing",
+    "quantize",
+    "quantize_iterations",
     "dtype",
     "adapter_dtype",
     "expert_format",
@@ -73,7 +75,10 @@ def _differences(plan: InitPlan, manifest: Manifest) -> Iterator[str]:
 
 def _same_source(plan: InitPlan, manifest: Manifest) -> bool:
     source = plan.source
-    small = {name: source.files.read(name) for name in source.side_files} | {CONFIG: plan.residual.documents()[CONFIG]}
+    small = {}
+    if plan.residual:
+        small = {name: source.files.read(name) for name in source.side_files}
+        small[CONFIG] = plan.residual.documents()[CONFIG]
     if any(manifest.files.get(f"{RESIDUAL}/{name}") != record_of([data]) for name, data in small.items()):
         return False
     digests = tensor_digests(ByteReader(source.files, source.tensors))

@@ -1,7 +1,9 @@
 """All that can be known about an init job before a rank starts. Every refusal of a model or a setting happens here."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass
+from typing import Literal
 
 from pissa_serve.actors.formats.byte_reader import READ_AHEAD_BYTES
 from pissa_serve.actors.formats.checkpoint_index import CHECKPOINT_NAME, Kind, shard_specs
@@ -10,20 +12,22 @@ from pissa_serve.actors.formats.peft_layout import ADAPTER_CONFIG, ADAPTER_WEIGH
 from pissa_serve.actors.formats.projection import HEAD, Projection, select_projections
 from pissa_serve.actors.formats.source import ModelSource, resolve_source
 from pissa_serve.actors.formats.targets import explicit_targets, narrow_targets
-from pissa_serve.actors.formats.tensor_files import ITEM_BYTES, file_size
+from pissa_serve.actors.formats.tensor_files import ITEM_BYTES, TensorSpec, file_size
 from pissa_serve.actors.models.architecture import Architecture
 from pissa_serve.actors.models.families import read_architecture
 from pissa_serve.actors.models.layouts import resolve_layout
+from pissa_serve.actors.pissa.nf4_plan import plan_nf4
 from pissa_serve.actors.pissa.tasks import Task, plan_tasks
 from pissa_serve.actors.storage.s3_store import UPLOAD_BUFFER_BYTES
 from pissa_serve.actors.storage.store import CHUNK_BYTES, ObjectStore, open_store
 from pissa_serve.clients.errors import InvalidRequestError
 from pissa_serve.clients.schemas.base import DType
-from pissa_serve.clients.schemas.init import InitEstimate, InitRequest, MatrixGroup
+from pissa_serve.clients.schemas.init import QUANTIZE_ITERATIONS, InitEstimate, InitRequest, MatrixGroup
 from pissa_serve.clients.schemas.layout import Layout
 
 RESIDUAL, ADAPTER, CHECKPOINT = "residual", "adapter", "checkpoint"
 README = "README.md"
+BASE_RECORD = "base_model.json"
 ADAPTER_KEY = f"{ADAPTER}/{ADAPTER_WEIGHTS}"
 STEP_ZERO_KINDS: tuple[Kind, ...] = ("weight", "exp_avg", "exp_avg_sq")
 
@@ -42,7 +46,8 @@ class InitPlan:
     projections: tuple[Projection, ...]
     """The targeted ones, in the model's order."""
     tasks: tuple[Task, ...]
-    residual: ModelLayout
+    residual: ModelLayout | None
+    """None for the orthonormal start, whose adapter goes on the source itself."""
     adapter: PeftLayout
     routed: bool
     """Whether the model has experts, targeted or not."""
@@ -52,6 +57,17 @@ class InitPlan:
     @property
     def dtype(self) -> DType:
         return self.settings.dtype or self.source.dtype
+
+    @property
+    def residual_files(self) -> dict[str, dict[str, TensorSpec]]:
+        return self.residual.files if self.residual else {}
+
+    @property
+    def quantized_share(self) -> float | None:
+        if self.residual is None or self.residual.nf4 is None:
+            return None
+        counts = {name: math.prod(shape) for name, shape in self.source.shapes.items()}
+        return sum(counts[name] for name in self.residual.nf4.matrices) / sum(counts.values())
 
     def open_output(self) -> ObjectStore:
         if self.settings.output is None:
@@ -63,35 +79,46 @@ class InitPlan:
 
     def weight_sizes(self) -> dict[str, int]:
         """The tensor bytes of the files that are made from the checkpoint's shards."""
-        files = {f"{RESIDUAL}/{file}": specs for file, specs in self.residual.files.items()}
+        files = {f"{RESIDUAL}/{file}": specs for file, specs in self.residual_files.items()}
         files[ADAPTER_KEY] = self.adapter.specs
         return {key: sum(spec.nbytes for spec in specs.values()) for key, specs in files.items()}
 
     def keys(self) -> list[str]:
         """Every file of the artifact but the manifest."""
-        residual = [*self.source.side_files, README, *self.residual.documents()]
+        base = [f"{ADAPTER}/{BASE_RECORD}"]
+        if self.residual:
+            base = [f"{RESIDUAL}/{name}" for name in (*self.source.side_files, README, *self.residual.documents())]
         small = [f"{ADAPTER}/{README}", f"{ADAPTER}/{ADAPTER_CONFIG}", f"{CHECKPOINT}/{CHECKPOINT_NAME}"]
-        return [*self.shard_keys(), *self.weight_sizes(), *(f"{RESIDUAL}/{name}" for name in residual), *small]
+        return [*self.shard_keys(), *self.weight_sizes(), *base, *small]
 
     def estimate(self) -> InitEstimate:
         shapes = Counter(
-            (p.target, p.out_features, p.in_features, p.rank_under(self.settings)) for p in self.projections
+            (p.target, p.out_features, p.in_features, p.rank_under(self.settings), self._shared_factor(p))
+            for p in self.projections
         )
         shards = (shard_specs(task.projections, self.settings, STEP_ZERO_KINDS) for task in self.tasks)
-        files = (*self.residual.files.values(), self.adapter.specs, *shards)
+        files = (*self.residual_files.values(), self.adapter.specs, *shards)
         uploads = UPLOAD_BUFFER_BYTES if self.settings.output and self.open_output().remote else 0
         largest_batch = max(batch.peak_bytes for task in self.tasks for batch in task.batches)
         return InitEstimate(
             layout=self.layout,
             matrices=tuple(
-                MatrixGroup(target=target, out_features=rows, in_features=columns, rank=rank, count=count)
-                for (target, rows, columns, rank), count in shapes.items()
+                MatrixGroup(
+                    target=target, out_features=rows, in_features=columns, rank=rank, count=count, shared=shared
+                )
+                for (target, rows, columns, rank, shared), count in shapes.items()
             ),
             solve_bytes_per_rank=largest_batch + BUFFER_BYTES + uploads,
             verify_bytes_per_rank=self._verify_bytes() if self.settings.verify else 0,
-            bytes_to_write=sum(map(file_size, files)) + sum(self.source.side_files.values()),
+            bytes_to_write=sum(map(file_size, files)) + (sum(self.source.side_files.values()) if self.residual else 0),
             left_out=self.left_out,
+            quantized_share=self.quantized_share,
         )
+
+    def _shared_factor(self, projection: Projection) -> Literal["A", "B"] | None:
+        if projection.stack_under(self.settings) is None:
+            return None
+        return "B" if projection.writes_hidden else "A"
 
     def _verify_bytes(self) -> int:
         """In fp32, which the noise of a 16-bit dtype is measured against. Loading holds a second copy."""
@@ -105,7 +132,7 @@ class InitPlan:
 
 
 def plan_job(request: InitRequest, available_ranks: int) -> InitPlan:
-    """Reads the model's configuration and headers. It needs no Ray, and no torch for a Megatron family."""
+    """Reads the model's configuration and headers. No Ray; and no torch for a Megatron family, unquantized."""
     output = None if request.output is None else open_store(request.output)
     source = resolve_source(request.model, request.revision)
     architecture = read_architecture(source.config, source.shapes)
@@ -123,12 +150,17 @@ def plan_job(request: InitRequest, available_ranks: int) -> InitPlan:
     if any(p.name == HEAD for p in chosen):
         raise InvalidRequestError(f"An init job leaves the output head as it is. Remove {HEAD} from the targets.")
     layout = resolve_layout(request, architecture, available_ranks)
-    residual = model_layout(source, chosen, request.dtype)
+    dtype = request.dtype or source.dtype
+    nf4 = plan_nf4(source, every, chosen, dtype) if request.quantize else None
+    residual: ModelLayout | None = model_layout(source, chosen, dtype, nf4)  # it also refuses what is not in floats
+    base = output.url(RESIDUAL) if output else RESIDUAL
+    if request.init == "orthonormal":
+        residual, base = None, source.name
     adapter = peft_layout(
         source,
         every,
         request,
-        base=output.url(RESIDUAL) if output else RESIDUAL,
+        base=base,
         dtype=request.adapter_dtype,
         expert_format=request.expert_format,
     )
@@ -137,13 +169,14 @@ def plan_job(request: InitRequest, available_ranks: int) -> InitPlan:
             "model": source.name,
             "revision": source.revision,
             "output": output and output.location,
-            "dtype": request.dtype or source.dtype,
+            "dtype": dtype if residual else None,
+            "quantize_iterations": request.quantize and (request.quantize_iterations or QUANTIZE_ITERATIONS),
             "alpha": request.alpha or float(request.rank),
             "expert_format": adapter.expert_format,
             "expert_rank": adapter.expert_format and (request.expert_rank or request.rank),
             **layout.model_dump(),
         }
     )
-    tasks = plan_tasks(chosen, settings, source, architecture, layout)
+    tasks = plan_tasks(chosen, settings, source, architecture, layout, quantize=nf4 is not None)
     routed = any(p.expert is not None for p in every)
     return InitPlan(settings, source, architecture, layout, tuple(chosen), tasks, residual, adapter, routed, left_out)

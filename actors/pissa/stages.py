@@ -94,10 +94,12 @@ class _Run:
     def to_manifest(self, start_ranks: StartRanks) -> Manifest:
         self._enter("starting")
         with start_ranks(self._cancelled) as ranks:
-            verification = self._on_ranks(ranks)
+            self._write_tensors(ranks)
+            fingerprint = None if self._plan.residual else self._call(ranks, calls.HashSource())[0]
+            verification = self._verify(ranks)
         self._enter("publishing")
         self._claim.confirm()
-        manifest = complete_folders(self._plan, self._workspace, verification)
+        manifest = complete_folders(self._plan, self._workspace, verification, fingerprint)
         self._enter("publishing")
         manifest = manifest.model_copy(update={"seconds": self._seconds})
         store = self._workspace.store
@@ -105,7 +107,7 @@ class _Run:
             raise ConflictError(f"Another job published to {store.location} first.")
         return manifest
 
-    def _on_ranks(self, ranks: InitRanks) -> Verification | None:
+    def _write_tensors(self, ranks: InitRanks) -> None:
         plan = self._plan
         finished = self._reusable(ranks)
         shards = {key: len(task.projections) for key, task in plan.shard_keys().items() if key not in finished}
@@ -121,7 +123,8 @@ class _Run:
         self._enter("writing", sum(sizes.values()), sum(files.values()))
         self._call(ranks, write)
 
-        if not plan.settings.verify:
+    def _verify(self, ranks: InitRanks) -> Verification | None:
+        if not self._plan.settings.verify:
             return None
         self._enter("verifying")
         return self._call(ranks, calls.Verify())[0]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeVar
 
 from pissa_serve.actors.formats.checkpoint_index import shard_name
+from pissa_serve.actors.formats.nf4_layout import PIECE_VALUES, aligned_rows
 from pissa_serve.actors.formats.projection import Projection
 from pissa_serve.actors.formats.source import ModelSource
 from pissa_serve.actors.formats.tensor_files import ITEM_BYTES
@@ -34,6 +35,8 @@ class MatrixBatch:
     """If it is solved on a CPU."""
     stacked: bool = False
     """Whether they are experts that share a factor. They are then solved as one matrix: see `stack_shape`."""
+    quantized: bool = False
+    """Whether it is a single matrix whose residual will be in NF4."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,17 @@ def stack_shape(projections: Sequence[Projection]) -> tuple[int, int]:
     return max(hidden, sum(map(_cost, projections)) // hidden), hidden
 
 
+def quantized_rows(projection: Projection, team_size: int) -> int:
+    """The rows that each rank takes of a matrix to be quantized, so that no block is cut. The last may get fewer."""
+    unit = aligned_rows(projection.in_features)
+    return unit * -(-projection.out_features // (unit * team_size))
+
+
+def block_width(columns: int, rank: int) -> int:
+    """The vectors that QPiSSA's solver iterates on. The spare ones widen the gap that it converges by."""
+    return min(columns, rank + max(16, rank // 2))
+
+
 def deal(costs: Mapping[Key, int], takers: int) -> dict[Key, int]:
     """Give each item, the costliest first, to the taker that has least so far."""
     loads = [0] * takers
@@ -84,6 +98,7 @@ def plan_tasks(
     source: ModelSource,
     architecture: Architecture | None,
     layout: Layout,
+    quantize: bool = False,
 ) -> tuple[Task, ...]:
     """The teams that hold a matrix in Megatron's layout share it out. Without Megatron, every rank is a team.
 
@@ -97,8 +112,11 @@ def plan_tasks(
         owners = deal({number: sum(map(_cost, piece)) for number, piece in enumerate(pieces)}, len(teams))
         for number, piece in enumerate(pieces):
             team = teams[owners[number]]
-            on_cpus = tuple(_batches(piece, settings, source, len(team), on_gpus=False))
-            on_gpus = tuple(_batches(piece, settings, source, len(team), on_gpus=True))
+            if quantize and piece[0].expert is None:
+                on_cpus = on_gpus = tuple(_quantized(p, settings, source, len(team)) for p in piece)
+            else:
+                on_cpus = tuple(_batches(piece, settings, source, len(team), on_gpus=False))
+                on_gpus = tuple(_batches(piece, settings, source, len(team), on_gpus=True))
             tasks.append(Task(shard_name(len(tasks)), team, on_cpus, on_gpus))
     return tuple(tasks)
 
@@ -174,3 +192,11 @@ def _stack(members: Sequence[Projection], settings: LoraSettings, source: ModelS
     joined_factor = 2 * 4 * height * rank
     peak = rows * columns * item + working_bytes(rows, columns, rank) + joined_factor
     return MatrixBatch(tuple(members), peak, stacked=True)
+
+
+def _quantized(projection: Projection, settings: LoraSettings, source: ModelSource, team_size: int) -> MatrixBatch:
+    rows, columns = min(quantized_rows(projection, team_size), projection.out_features), projection.in_features
+    as_stored_and_in_fp64 = rows * columns * (ITEM_BYTES[source.tensors[projection.stored.tensor].dtype] + 8)
+    thin_blocks = 8 * (4 * rows + 10 * columns) * block_width(columns, settings.rank)
+    piece = 24 * min(rows * columns, PIECE_VALUES)
+    return MatrixBatch((projection,), as_stored_and_in_fp64 + thin_blocks + piece, quantized=True)

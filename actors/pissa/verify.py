@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Literal
 
 from torch import Tensor
@@ -10,12 +11,14 @@ from torch import Tensor
 from pissa_serve.actors.pissa.plan import InitPlan
 from pissa_serve.clients.errors import VerificationError
 from pissa_serve.clients.schemas.base import DType
-from pissa_serve.clients.schemas.manifest import Verification
+from pissa_serve.clients.schemas.manifest import Nf4Verification, Verification
 
 TOKENS = 128
 FP32_LIMIT = 1e-4
 NOISE_MULTIPLE = 4
 """Two 16-bit runs differ by about 1.5 times the noise of one, and the rounded residual adds a little."""
+PLAIN_NF4_MULTIPLE = 2
+"""QPiSSA's error is usually below plain NF4's, but on one short text either may be the luckier."""
 
 TEXTS = (
     "The ferry leaves the harbour at seven, and on a clear morning you can see the lighthouse long before the island "
@@ -34,18 +37,39 @@ Probe = Callable[[list[int], DType], Tensor]
 """The log-probability of each next token."""
 
 
+@dataclass(frozen=True)
+class Nf4Probes:
+    intended: Probe
+    """The source plus the error that quantizing its residual must bring. What was written differs by rounding alone."""
+    plain: Probe
+    """The source in plain NF4."""
+
+
 def verify(
-    plan: InitPlan, source: Probe, written: Probe, verifier: Literal["megatron", "transformers"]
+    plan: InitPlan,
+    source: Probe,
+    written: Probe,
+    verifier: Literal["megatron", "transformers"],
+    nf4: Nf4Probes | None = None,
 ) -> Verification:
     """Collective where the probes are. Raises VerificationError above the limit."""
     # Rounding can flip a router's near-tie and send a token to another expert. A real fault shows on any text.
     for attempt in range(2 if plan.routed else 1):
         tokens = _tokens(plan, attempt)
         expected = source(tokens, plan.dtype)
-        errors = (written(tokens, plan.dtype) - expected).abs()
+        found = written(tokens, plan.dtype)
+        errors = (found - expected).abs()
         noise = None if plan.dtype == "float32" else float((expected - source(tokens, "float32")).abs().mean())
         if not expected.isfinite().all():
             raise VerificationError(f"The source itself gives NaN or infinite log-probabilities in {plan.dtype}.")
+        limit, quantized = max(FP32_LIMIT, NOISE_MULTIPLE * (noise or 0)), None
+        if nf4:
+            quantized = Nf4Verification(
+                plain_error=float((nf4.plain(tokens, plan.dtype) - expected).abs().mean()),
+                unexplained_error=float((nf4.intended(tokens, plan.dtype) - found).abs().mean()),
+                unexplained_limit=limit,
+            )
+            limit += PLAIN_NF4_MULTIPLE * quantized.plain_error
         result = Verification(
             verifier=verifier,
             dtype=plan.dtype,
@@ -53,14 +77,27 @@ def verify(
             mean_error=float(errors.mean()),
             max_error=float(errors.max()),
             noise=noise,
-            limit=max(FP32_LIMIT, NOISE_MULTIPLE * (noise or 0)),
+            limit=limit,
+            nf4=quantized,
         )
-        if result.mean_error <= result.limit:
+        if (fault := _fault(result, "Residual + adapter" if plan.residual else "The adapted model")) is None:
             return result
-    raise VerificationError(
-        f"Residual + adapter differs from the source by {result.mean_error:.2g} in mean log-probability, "
-        f"and the limit in {plan.dtype} is {result.limit:.2g}. Nothing was published."
-    )
+    raise VerificationError(f"{fault} Nothing was published.")
+
+
+def _fault(result: Verification, subject: str) -> str | None:
+    """A NaN is above every limit."""
+    if result.nf4 and not result.nf4.unexplained_error <= result.nf4.unexplained_limit:
+        return (
+            f"{subject} differs by {result.nf4.unexplained_error:.2g} in mean log-probability from what quantizing "
+            f"should have made of the source, and the limit in {result.dtype} is {result.nf4.unexplained_limit:.2g}."
+        )
+    if result.mean_error <= result.limit:
+        return None
+    differs = f"{subject} differs from the source by {result.mean_error:.2g} in mean log-probability"
+    if result.nf4:
+        return f"{differs}, and plain NF4 by only {result.nf4.plain_error:.2g}. The limit is {result.limit:.2g}."
+    return f"{differs}, and the limit in {result.dtype} is {result.limit:.2g}."
 
 
 def _tokens(plan: InitPlan, attempt: int) -> list[int]:

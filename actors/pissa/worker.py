@@ -1,25 +1,29 @@
 """What one rank of an init job does. It needs `torch.distributed` and no Ray."""
 
 from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 import torch.distributed as dist
 
+from pissa_serve.actors.distributed.agreement import together
 from pissa_serve.actors.distributed.rank_call import RankCall
 from pissa_serve.actors.distributed.rank_reports import report_progress
-from pissa_serve.actors.formats.checkpoint import ShardReader
+from pissa_serve.actors.formats.checkpoint import Factors, ShardReader
 from pissa_serve.actors.formats.model_writer import write_model_file
 from pissa_serve.actors.formats.peft_format import AdapterReader, write_adapter_weights
+from pissa_serve.actors.formats.projection import Projection
+from pissa_serve.actors.formats.shared_fingerprint import shared_fingerprint
 from pissa_serve.actors.formats.tensor_files import read_header
 from pissa_serve.actors.formats.tensor_reader import TensorReader
 from pissa_serve.actors.pissa import calls
 from pissa_serve.actors.pissa.decompose import Decomposer
+from pissa_serve.actors.pissa.nf4_views import Nf4View, rounded_source, written_residual
 from pissa_serve.actors.pissa.plan import ADAPTER, ADAPTER_KEY, CHECKPOINT, RESIDUAL, InitPlan
-from pissa_serve.actors.pissa.verify import Probe, verify
+from pissa_serve.actors.pissa.verify import Nf4Probes, Probe, verify
 from pissa_serve.actors.pissa.workspace import FileReceipt, Workspace
 from pissa_serve.actors.svd.precision import exact_products
-from pissa_serve.clients.errors import StorageError
+from pissa_serve.clients.errors import StorageError, VerificationError
 from pissa_serve.clients.schemas.base import DType
 from pissa_serve.clients.schemas.manifest import Verification
 
@@ -59,6 +63,8 @@ class InitWorker:
                 return self._decompose(call.keys)
             case calls.WriteFiles():
                 return self._write(call.owners)
+            case calls.HashSource():
+                return shared_fingerprint(self._weights)
             case calls.Verify():
                 return self._verify()
         raise TypeError(f"An init job's rank does not take {type(call).__name__}.")
@@ -67,7 +73,7 @@ class InitWorker:
         plan = self._plan
         tasks = [task for key, task in plan.shard_keys().items() if key in keys and self._rank in task.team]
         tensors = {projection.stored.tensor for task in tasks for projection in task.projections}
-        for file, specs in plan.residual.files.items():
+        for file, specs in plan.residual_files.items():
             if owners.get(f"{RESIDUAL}/{file}") == self._rank:
                 tensors.update(specs)
         plan.source.fetch(tensors, self._rank)
@@ -91,11 +97,10 @@ class InitWorker:
 
     def _write(self, owners: Mapping[str, int]) -> None:
         plan = self._plan
-        shards = {task.shard: [p.name for p in task.projections] for task in plan.tasks}
-        factors = ShardReader(self._store.at(CHECKPOINT), plan.settings, shards).read
+        factors = self._checkpoint().read
         for key in sorted(key for key, owner in owners.items() if owner == self._rank):
             digests: dict[str, str] = {}
-            if key == ADAPTER_KEY:
+            if key == ADAPTER_KEY or plan.residual is None:
                 record = write_adapter_weights(self._store.at(ADAPTER), plan.adapter, factors)
                 report_progress(plan.weight_sizes()[key])
             else:
@@ -106,19 +111,53 @@ class InitWorker:
                 )
             self._workspace.add_receipt(key, FileReceipt(file=record, digests=digests))
 
+    def _checkpoint(self) -> ShardReader:
+        shards = {task.shard: [p.name for p in task.projections] for task in self._plan.tasks}
+        return ShardReader(self._store.at(CHECKPOINT), self._plan.settings, shards)
+
     def _verify(self) -> Verification | None:
         """transformers runs on the first rank alone, and the others return None."""
         plan = self._plan
+        if plan.residual is None:
+            together(self._compare_adapter_with_checkpoint)
         if self._groups is None and self._rank:
             return None
-        folder = self._store.at(RESIDUAL)
-        entries = {name: entry for file in plan.residual.files for name, entry in read_header(folder, file).items()}
-        written = self._probe(TensorReader(folder, entries), AdapterReader(self._store.at(ADAPTER), plan.adapter))
-        source = self._probe(self._weights, None)
+        written = self._probe(self._written_base(), AdapterReader(self._store.at(ADAPTER), plan.adapter))
+        verifier: Literal["megatron", "transformers"] = "megatron" if self._groups else "transformers"
         with exact_products(self._device):  # TF32's rounding alone is far above the limit for fp32
-            return verify(plan, source, written, "megatron" if self._groups else "transformers")
+            return verify(plan, self._probe(self._weights), written, verifier, self._nf4_probes())
 
-    def _probe(self, weights: TensorReader, adapter: AdapterReader | None) -> Probe:
+    def _compare_adapter_with_checkpoint(self) -> None:
+        """While B is zero, no forward pass shows a wrong A."""
+        adapter, checkpoint = AdapterReader(self._store.at(ADAPTER), self._plan.adapter), self._checkpoint()
+        for p in (p for task in self._plan.tasks if task.team[0] == self._rank for p in task.projections):
+            pairs = zip(adapter.get(p) or (), checkpoint.read(p), strict=True)
+            if not all(torch.equal(written.float(), solved) for written, solved in pairs):
+                raise VerificationError(f"The adapter differs from the checkpoint in {p.name}. Nothing was published.")
+
+    def _written_base(self) -> TensorReader | Nf4View:
+        """The model that the adapter goes on."""
+        if (residual := self._plan.residual) is None:
+            return self._weights
+        folder = self._store.at(RESIDUAL)
+        entries = {name: entry for file in residual.files for name, entry in read_header(folder, file).items()}
+        files = TensorReader(folder, entries)
+        return written_residual(residual.nf4, files) if residual.nf4 else files
+
+    def _nf4_probes(self) -> Nf4Probes | None:
+        plan, checkpoint = self._plan, self._checkpoint()
+        if plan.residual is None or plan.residual.nf4 is None:
+            return None
+
+        def factors(projection: Projection) -> Factors | None:
+            return checkpoint.read(projection) if projection.name in plan.adapter.adapted else None
+
+        return Nf4Probes(
+            intended=self._probe(rounded_source(plan.residual.nf4, self._weights, factors, plan.settings.scale)),
+            plain=self._probe(rounded_source(plan.residual.nf4, self._weights, lambda _: None, 0.0)),
+        )
+
+    def _probe(self, weights: TensorReader | Nf4View, adapter: AdapterReader | None = None) -> Probe:
         plan, groups = self._plan, self._groups
         factors, scale = (adapter.get, adapter.scale) if adapter else (None, 1.0)
 
@@ -130,7 +169,7 @@ class InitWorker:
                 return megatron_logprobs(plan.architecture, groups, weights, dtype, tokens, factors, scale)
             from pissa_serve.actors.pissa.transformers_probe import transformers_logprobs
 
-            tensors = {tensor: weights.read(tensor) for tensor in weights.entries}
+            tensors = {tensor: weights.read(tensor) for tensor in plan.source.tensors}
             return transformers_logprobs(plan.source.config, tensors, dtype, tokens, plan.projections, factors, scale)
 
         return probe

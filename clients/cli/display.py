@@ -73,6 +73,9 @@ def show_estimate(estimate: InitEstimate, as_json: bool) -> None:
     groups = [(g.target, f"{g.out_features} x {g.in_features}", g.rank, g.count) for g in estimate.matrices]
     show_table([("TARGET", "SHAPE", "RANK", "MATRICES"), *groups])
     print()
+    shared = ", ".join(
+        dict.fromkeys(f"{group.shared} of {group.target}" for group in estimate.matrices if group.shared)
+    )
     memory = f"{decimal(estimate.solve_bytes_per_rank)} to decompose"
     if estimate.verify_bytes_per_rank:
         memory += f", {decimal(estimate.verify_bytes_per_rank)} to verify"
@@ -80,11 +83,30 @@ def show_estimate(estimate: InitEstimate, as_json: bool) -> None:
         [
             ("Matrices", sum(group.count for group in estimate.matrices)),
             *([("Left out", f"{', '.join(estimate.left_out)} (narrower than the rank)")] if estimate.left_out else []),
+            *([("Shared", f"{shared}, among each layer's experts")] if shared else []),
+            *([("In NF4", _in_nf4(estimate.quantized_share))] if estimate.quantized_share else []),
             ("Layout", estimate.layout),
             ("Memory per rank", memory),
             ("To write", decimal(estimate.bytes_to_write)),
         ]
     )
+
+
+def _in_nf4(share: float) -> str:
+    return f"{share:.0%} of the weights (never embeddings, the head or routed experts)"
+
+
+def _variant_rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
+    settings = manifest.settings
+    if settings.init == "orthonormal":
+        yield "  Start", "orthonormal, so there is no residual: load adapter/ onto the model itself"
+    if settings.expert_sharing != "none":
+        yield "  Experts", "share their outer factor; each counts with the energy of its layer's stack"
+    if manifest.quantized_share:
+        ours = fmean(m.nf4_error for m in manifest.matrices if m.nf4_error is not None)
+        plain = fmean(m.plain_nf4_error for m in manifest.matrices if m.plain_nf4_error is not None)
+        yield "  In NF4", _in_nf4(manifest.quantized_share)
+        yield "  NF4's error", f"{ours:.1%} of a matrix's norm on average; plain NF4 gives {plain:.1%}"
 
 
 def show_summary(manifest: Manifest, output: str, as_json: bool, *, fresh: bool = True) -> None:
@@ -95,6 +117,8 @@ def show_summary(manifest: Manifest, output: str, as_json: bool, *, fresh: bool 
     verified = "skipped"
     if check := manifest.verification:
         noise = "" if check.noise is None else f"; {check.dtype} alone gives {check.noise:.1e}"
+        if check.nf4:
+            noise = f"; plain NF4 gives {check.nf4.plain_error:.1e}"
         verified = f"mean log-probability error {check.mean_error:.1e} (limit {check.limit:.1e}{noise})"
     print(f"Published {output}" if fresh else f"{output} already holds this job's result.")
     show_table(
@@ -104,6 +128,7 @@ def show_summary(manifest: Manifest, output: str, as_json: bool, *, fresh: bool 
                 "  Matrices",
                 f"{len(manifest.matrices)} at rank {manifest.settings.rank}, with {energy:.1%} of the energy",
             ),
+            *_variant_rows(manifest),
             ("  Layout", manifest.layout),
             ("  Verification", verified),
             ("  Files", f"{len(manifest.files)}, {decimal(sum(file.size for file in manifest.files.values()))}"),

@@ -55,6 +55,12 @@ def init(
     dtype: Annotated[
         str | None, typer.Option(help="The residual's: float32, bfloat16 or float16. Default: the checkpoint's.")
     ] = None,
+    quantize: Annotated[
+        str | None, typer.Option(help="nf4: write the residual in 4 bits, for bitsandbytes (QPiSSA).")
+    ] = None,
+    quantize_iterations: Annotated[
+        int | None, typer.Option(help="How often QPiSSA decomposes each matrix. Default: 5.")
+    ] = None,
     verify: Annotated[
         bool | None, typer.Option(help="Compare residual + adapter with the source before publishing. Default: on.")
     ] = None,

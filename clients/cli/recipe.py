@@ -10,7 +10,7 @@ from pissa_serve.clients.schemas.problems import validated
 from pissa_serve.clients.toml_file import read_settings
 
 MAX_LAYERS = 4096
-_CHOICES = ("dtype", "adapter_dtype", "expert_format", "expert_sharing", "init", "schedule")
+_CHOICES = ("dtype", "adapter_dtype", "expert_format", "expert_sharing", "init", "quantize", "schedule")
 
 
 def build_request(recipe: Path | None, flags: dict[str, Any]) -> InitRequest:

@@ -62,3 +62,13 @@ def assert_reproduces(source, artifact):
     expected = logprobs(load_model(source))
     assert (logprobs(load_adapted(artifact / "residual", artifact / "adapter")) - expected).abs().mean() < 1e-5
     assert (logprobs(load_model(artifact / "residual")) - expected).abs().mean() > 1e-4
+
+
+def _run_each(plans):
+    return [run_distributed(plan) for plan in plans]
+
+
+def run_plans(plans, run=run_ranks):
+    """One after another, in one group of ranks."""
+    [ranks] = {plan.layout.ranks for plan in plans}
+    return run(ranks, _run_each, plans)[0]

@@ -2,7 +2,7 @@
 
 import { post } from "../api.js";
 import { h, show } from "../dom.js";
-import { bytes, count, layout } from "../format.js";
+import { bytes, count, layout, percent } from "../format.js";
 import { attempt, card, facts, row, stack } from "../parts.js";
 
 const DTYPES = ["float32", "bfloat16", "float16"];
@@ -31,9 +31,12 @@ function request(form) {
 }
 
 function estimate(plan) {
+  const shared = new Set(plan.matrices.filter((group) => group.shared).map((group) => `${group.shared} of ${group.target}`));
   return facts({
     Matrices: count(plan.matrices.reduce((sum, group) => sum + group.count, 0)),
     ...(plan.left_out.length > 0 && { "Left out, being narrower than the rank": plan.left_out.join(", ") }),
+    "Shared by a layer's experts": [...shared].join(", ") || null,
+    "Weights in NF4": plan.quantized_share && percent(plan.quantized_share),
     Layout: layout(plan.layout),
     "Memory per rank": bytes(Math.max(plan.solve_bytes_per_rank, plan.verify_bytes_per_rank)),
     "To write": bytes(plan.bytes_to_write),
@@ -59,7 +62,11 @@ export function jobForm() {
     field("exclude_targets", "Excluded", { placeholder: "Projections or modules, such as experts" }),
     field("alpha", "Alpha", { type: "number", step: "any", placeholder: "The rank" }),
     whole("expert_rank", "Expert rank", "The rank"),
+    choice("expert_sharing", "Expert sharing", "None", ["outer"]),
+    choice("init", "Start", "PiSSA", ["orthonormal"]),
     choice("dtype", "Residual dtype", "The checkpoint's", DTYPES),
+    choice("quantize", "Quantize", "No", ["nf4"]),
+    whole("quantize_iterations", "Iterations", "5, if quantized"),
     field("revision", "Revision", { placeholder: "main" }),
     ["tp", "pp", "ep"].map((name) => whole(name, name.toUpperCase(), 1)),
     whole("etp", "ETP", "TP"),

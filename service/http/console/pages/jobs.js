@@ -2,7 +2,7 @@
 
 import { get, post, text } from "../api.js";
 import { h } from "../dom.js";
-import { bytes, count, duration, layout, moment, number } from "../format.js";
+import { bytes, count, duration, layout, moment, number, percent } from "../format.js";
 import { live } from "../live.js";
 import { alert, badge, button, card, columns, facts, link, note, pager, row, stack, table } from "../parts.js";
 import { files } from "./files.js";
@@ -58,18 +58,22 @@ function progress(job) {
 }
 
 function results(job, manifest) {
+  const { settings } = manifest;
+  const orthonormal = settings.init === "orthonormal";
   const size = Object.values(manifest.files).reduce((sum, file) => sum + file.size, 0);
   const stages = Object.entries(manifest.seconds).map(([stage, seconds]) => [stage, duration(seconds)]);
   return [
-    spectra(manifest.matrices),
+    spectra(manifest.matrices, settings.expert_sharing === "outer"),
     columns(
-      verification(manifest.verification),
+      verification(manifest.verification, orthonormal ? "original + adapter" : "residual + adapter"),
       card(
         "Decomposition",
+        facts({ Start: orthonormal ? "Orthonormal, with no residual" : "PiSSA", "Expert sharing": settings.expert_sharing }),
         facts({ Matrices: count(manifest.matrices.length), Layout: layout(manifest.layout), Written: bytes(size) }),
         facts(Object.fromEntries(stages)),
       ),
     ),
+    Boolean(settings.quantize) && quantization(manifest),
     card(
       "Files",
       note("They are at ", h("code", {}, job.output), "."),
@@ -79,7 +83,22 @@ function results(job, manifest) {
   ];
 }
 
-function verification(result) {
+function quantization({ settings, matrices, quantized_share: share }) {
+  const quantized = matrices.filter((matrix) => matrix.nf4_error != null);
+  const mean = (name) => percent(quantized.reduce((sum, matrix) => sum + matrix[name], 0) / quantized.length);
+  return card(
+    "Quantization",
+    facts({
+      "Weights in NF4": percent(share),
+      Iterations: settings.quantize_iterations,
+      "Error of a matrix": mean("nf4_error"),
+      "In plain NF4": mean("plain_nf4_error"),
+    }),
+    note("Errors are means, relative to the Frobenius norm. Embeddings, the head and routed experts are not quantized."),
+  );
+}
+
+function verification(result, subject) {
   if (!result) return card("Verification", note("This job ran without verification."));
   return card(
     row(h("h2", {}, "Verification"), badge(result.mean_error <= result.limit ? "passed" : "failed")),
@@ -87,8 +106,10 @@ function verification(result) {
       "Mean error": number(result.mean_error),
       Largest: number(result.max_error),
       [`${result.dtype}'s own noise`]: number(result.noise),
+      "Plain NF4's error": number(result.nf4?.plain_error),
       Limit: number(result.limit),
+      "Not due to quantizing": number(result.nf4?.unexplained_error),
     }),
-    note(`Log-probabilities of residual + adapter against the source: ${result.tokens} tokens, by ${result.verifier}.`),
+    note(`Log-probabilities of ${subject} against the source: ${result.tokens} tokens, by ${result.verifier}.`),
   );
 }

@@ -5,8 +5,9 @@ import { h, show } from "../dom.js";
 import { percent } from "../format.js";
 import { card, columns, note, stack } from "../parts.js";
 
-/** A projection's name without its layer. Experts count as one. */
-function projection({ name, expert }) {
+/** A projection's name without its layer. Experts count as one, and if they are `stacked`, so do gate and up. */
+function projectionOf({ name, expert }, stacked) {
+  if (stacked && expert != null) return name.endsWith("down_proj") ? "stacked down_proj" : "stacked gate_up_proj";
   const kind = name.includes("shared_expert") ? "shared " : expert == null ? "" : "expert ";
   return kind + name.split(".").pop();
 }
@@ -25,7 +26,8 @@ function meanCurve(curves) {
 const mapValues = (map, change) => new Map([...map].map(([name, value]) => [name, change(value)]));
 const heading = (title, control) => h("div", { class: "row spread" }, h("h2", {}, title), control);
 
-export function spectra(matrices) {
+export function spectra(matrices, stacked) {
+  const projection = (matrix) => projectionOf(matrix, stacked);
   const layerOf = (matrix) => matrix.layer ?? 0;
   const layers = [...new Set(matrices.map(layerOf))].sort((a, b) => a - b);
   const [values, captured] = [stack(), stack()];
@@ -44,6 +46,7 @@ export function spectra(matrices) {
   return [
     columns(card(heading("Singular values", picker), values), card(heading("Energy captured against rank"), captured)),
     byLayer(mapValues(Map.groupBy(matrices, projection), (group) => Map.groupBy(group, layerOf))),
+    stacked && note("Experts that share a factor are decomposed together, and the figures are those of each layer's stack."),
   ];
 }
 
