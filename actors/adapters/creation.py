@@ -3,8 +3,11 @@
 import functools
 
 from pissa_serve.actors.adapters import origins
+from pissa_serve.actors.adapters.continuation import continued_settings
 from pissa_serve.actors.adapters.flat_layout import FlatLayout
-from pissa_serve.actors.adapters.peft_import import read_peft_adapter
+from pissa_serve.actors.adapters.peft_checks import check_plain
+from pissa_serve.actors.adapters.peft_import import read_any_adapter, read_peft_adapter
+from pissa_serve.actors.adapters.pissa_starts import check_pair, placed_start, start_of_job
 from pissa_serve.actors.adapters.spec import AdapterSpec, FromCheckpoint, FromPeft, Origin
 from pissa_serve.actors.adapters.store import AdapterStore
 from pissa_serve.actors.adapters.transfers import Transfer, Transfers
@@ -12,6 +15,7 @@ from pissa_serve.actors.distributed.agreement import together
 from pissa_serve.actors.formats.checkpoint import CheckpointReader
 from pissa_serve.actors.formats.checkpoint_index import read_index
 from pissa_serve.actors.formats.projection import HEAD, select_projections
+from pissa_serve.actors.formats.source import ModelSource
 from pissa_serve.actors.formats.tensor_reader import TensorReader
 from pissa_serve.actors.models.stage import Stage
 from pissa_serve.actors.pissa.cache import PissaCache, Start
@@ -25,8 +29,17 @@ class Creator:
     """With an origin, `spec` must have its settings and kind. A frozen adapter can only be run forward."""
 
     def __init__(
-        self, stage: Stage, base: SourceRecord, store: AdapterStore, pissa: PissaCache, transfers: Transfers
+        self,
+        stage: Stage,
+        base: SourceRecord,
+        store: AdapterStore,
+        pissa: PissaCache,
+        transfers: Transfers,
+        source: ModelSource | None = None,
     ) -> None:
+        self._source = source or pissa._source
+        self._judges = stage.groups.place.rank == 0
+        """Whether this rank compares a PEFT adapter with the base's weights. The others hear of a refusal."""
         self._stage, self._base, self._store, self._pissa, self._transfers = stage, base, store, pissa, transfers
         self._layout = functools.lru_cache(64)(self._new_layout)
         self._reading: dict[str, Transfer] = {}
@@ -105,9 +118,28 @@ class Creator:
             if origin.optimizer and "exp_avg" not in index.kinds:
                 raise ArtifactError("The checkpoint was saved without optimizer state. Load only its weights.")
             return origins.from_checkpoint(layout, CheckpointReader(store, index), origin.optimizer)
+        if origin.start is not None:
+            return self._read_continued(spec, layout, origin, origin.start)
         adapter = read_peft_adapter(store, self._stage.architecture, self._base)
         _check_unchanged(origin, spec, adapter.settings, "lora")
+        if self._judges:
+            check_plain(adapter, self._source, self._stage.architecture)
         return {"weight": origins.filled(layout, functools.partial(adapter.read, TensorReader(store, adapter.entries)))}
+
+    def _read_continued(self, spec: AdapterSpec, layout: FlatLayout, origin: FromPeft, job: str) -> origins.Tensors:
+        architecture, store = self._stage.architecture, open_store(job)
+        adapter = read_any_adapter(open_store(origin.location), architecture, self._base.model)
+        index = read_index(store)
+        index.check_base(self._base.model, self._base.fingerprint)
+        _check_unchanged(origin, spec, continued_settings(adapter, index, architecture), "pissa")
+        start = start_of_job(adapter, CheckpointReader(store, index), architecture)
+        if self._judges:
+            check_pair(adapter, start, self._source, architecture)
+        reader = TensorReader(adapter.store, adapter.entries)
+        return {
+            "weight": origins.filled(layout, lambda p: adapter.read(reader, p, spec.settings)),
+            "start": origins.filled(layout, lambda p: placed_start(adapter, start, p, p.rank_under(spec.settings))),
+        }
 
 
 def _check_unchanged(origin: FromCheckpoint | FromPeft, spec: AdapterSpec, settings: LoraSettings, init: str) -> None:

@@ -1,74 +1,40 @@
 """Understand a LoRA that PEFT saved, so that an adapter can start from it. No torch until factors are read."""
 
-import math
-import re
+import shlex
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import ValidationError
 
+from pissa_serve.actors.adapters.peft_config import MERGE_ADVICE, PeftConfig
 from pissa_serve.actors.formats.documents import parse_object
-from pissa_serve.actors.formats.peft_layout import (
-    ADAPTER_CONFIG,
-    ADAPTER_WEIGHTS,
-    KEY_PREFIX,
-    factor_key,
-    mixtral_path,
-)
+from pissa_serve.actors.formats.peft_layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, factor_key, mixtral_path
 from pissa_serve.actors.formats.peft_names import FlippedExpert, module_path, path_with_tower
 from pissa_serve.actors.formats.projection import MIXTRAL_NAMES, Projection
 from pissa_serve.actors.formats.source import MAX_CONFIG_BYTES
 from pissa_serve.actors.formats.tensor_files import FLOAT_CODES, TensorEntry, read_header
 from pissa_serve.actors.models.stage import Outline
+from pissa_serve.actors.pissa.plan import BASE_RECORD as BASE_RECORD
 from pissa_serve.actors.storage.store import ObjectStore
 from pissa_serve.clients.errors import ArtifactError, NotFoundError
 from pissa_serve.clients.schemas.lora import LoraSettings
 from pissa_serve.clients.schemas.manifest import SourceRecord
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from pissa_serve.actors.formats.checkpoint import Factors
     from pissa_serve.actors.formats.tensor_reader import TensorReader
 
-BASE_RECORD = "base_model.json"
-# Options that change what the saved factors mean, or add weights that a pool's adapter cannot have.
-_UNSUPPORTED = (
-    "use_dora",
-    "use_qalora",
-    "lora_bias",
-    "modules_to_save",
-    "trainable_token_indices",
-    "layer_replication",
-    "alora_invocation_tokens",
-    "arrow_config",
-)
-_CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
-Positive = Annotated[float, Field(gt=0)]
-
-
-class _Config(BaseModel):
-    model_config = ConfigDict(allow_inf_nan=False)
-
-    r: Positive = 8
-    lora_alpha: Positive = 8
-    use_rslora: bool = False
-    rank_pattern: dict[str, Positive] | None = None
-    alpha_pattern: dict[str, Positive] | None = None
-    target_parameters: list[str] | None = None
-
-    def may_adapt(self, parameter: str) -> bool:
-        return not self.target_parameters or any(
-            f".{parameter}".endswith(f".{name}") for name in self.target_parameters
-        )
-
-    def scale(self, module: str) -> float:
-        rank = _lookup(self.rank_pattern, module, self.r)
-        return _lookup(self.alpha_pattern, module, self.lora_alpha) / (math.sqrt(rank) if self.use_rslora else rank)
+_ROUTERS = (".gate", ".router", ".router.layer")
 
 
 @dataclass(frozen=True)
-class _Found:
+class Found:
+    """Where a projection's factors are, and what they mean."""
+
     path: str
     rank: int
     scale: float
@@ -77,6 +43,8 @@ class _Found:
     first_output: int = 0
     flipped: bool = False
     """Whether lora_A holds Bᵀ, and lora_B holds Aᵀ."""
+    paired: bool = False
+    """Whether it is a gate or an up projection that shares its A with the other."""
 
 
 @dataclass(frozen=True)
@@ -84,83 +52,131 @@ class PeftAdapter:
     """The same function under one scale and two ranks: a lower rank is padded with zeros, which training leaves zero,
     and a module's own scale is folded into its B."""
 
+    store: ObjectStore
+    config: PeftConfig
     settings: LoraSettings
     entries: Mapping[str, TensorEntry]
-    found: Mapping[str, _Found]
+    found: Mapping[str, Found]
+    projections: tuple[Projection, ...]
+    """Those that have factors, in the model's order."""
+    copies: tuple[str, ...]
+    """The tensors that are no factors, such as a whole output head."""
+    record: Mapping[str, Any] | None
+    """What an export of ours says of its base."""
+    _last_b: dict[str, "Tensor"] = field(default_factory=dict)
 
-    def read(self, reader: "TensorReader", projection: Projection) -> "Factors":
+    def read(self, reader: "TensorReader", projection: Projection, settings: LoraSettings | None = None) -> "Factors":
+        """At the rank and scale of `settings`, by default its own."""
         import torch
 
-        rank = projection.rank_under(self.settings)
+        settings = settings or self.settings
+        rank = projection.rank_under(settings)
         a, b = torch.zeros(rank, projection.in_features), torch.zeros(projection.out_features, rank)
         if found := self.found.get(projection.name):
-            expert = (projection.expert or 0) if found.experts else 0
-            rows = slice(found.first_output, found.first_output + projection.out_features)
-            components, columns = slice(expert * found.rank, (expert + 1) * found.rank), found.experts or 1
-            key_a, key_b = factor_key(found.path, "A"), factor_key(found.path, "B")
-            if found.flipped:
-                a[: found.rank] = reader.read(key_b)[:, expert::columns].T
-                b[:, : found.rank] = reader.read(key_a, (components, rows)).T
-            else:
-                a[: found.rank] = reader.read(key_a, (components,))
-                b[:, : found.rank] = reader.read(key_b, (rows,))[:, expert::columns]
-            if not (a.isfinite().all() and b.isfinite().all()):
-                raise ArtifactError(f"The adapter of {projection.name} holds NaN or infinite values.")
-            b *= found.scale / self.settings.scale
+            a[: found.rank], b[:, : found.rank] = self.stored(reader, projection)
+            b *= found.scale / settings.scale
         return a, b
+
+    def stored(self, reader: "TensorReader", projection: Projection) -> "Factors":
+        """In fp32, at the rank and scale that `found` has for it."""
+        found = self.found[projection.name]
+        expert = (projection.expert or 0) if found.experts else 0
+        rows = slice(found.first_output, found.first_output + projection.out_features)
+        components, key_a = slice(expert * found.rank, (expert + 1) * found.rank), factor_key(found.path, "A")
+        columns = self._whole_b(reader, factor_key(found.path, "B"))[:, expert :: found.experts or 1]
+        if found.flipped:
+            a, b = columns.T, reader.read(key_a, (components, rows)).T
+        else:
+            a, b = reader.read(key_a, (components,)), columns[rows]
+        if not (a.isfinite().all() and b.isfinite().all()):
+            raise ArtifactError(f"The adapter of {projection.name} holds NaN or infinite values.")
+        return a.float(), b.float()
+
+    def _whole_b(self, reader: "TensorReader", key: str) -> "Tensor":
+        """An expert's columns run through all of a fused B, so a layer's two are kept while it is being read."""
+        if key not in self._last_b:
+            for earlier in list(self._last_b)[:-1]:
+                del self._last_b[earlier]
+            self._last_b[key] = reader.read(key)
+        return self._last_b[key]
 
 
 def read_peft_adapter(store: ObjectStore, architecture: Outline, base: SourceRecord) -> PeftAdapter:
+    """One that is meant for `base` itself, as far as its documents tell. `peft_checks` looks at its numbers."""
+    adapter = read_any_adapter(store, architecture, base.model)
+    if adapter.config.says_pissa:
+        raise unconverted(adapter, base.model, f"was initialized with {adapter.config.init}")
+    # PEFT itself records only a name, which says little about a folder or a mirror.
+    if adapter.record is not None and adapter.record.get("fingerprint") != base.fingerprint:
+        raise ArtifactError(
+            f"The adapter belongs to {str(adapter.record.get('model'))[:200]}, whose weights are not {base.model}'s."
+        )
+    return adapter
+
+
+def read_any_adapter(store: ObjectStore, architecture: Outline, model: str) -> PeftAdapter:
+    """For the model of this name, or for a residual of it."""
+    fields = _document(store, ADAPTER_CONFIG)
     try:
-        fields = parse_object(store.read(ADAPTER_CONFIG, MAX_CONFIG_BYTES), store.url(ADAPTER_CONFIG), ArtifactError)
         entries = read_header(store, ADAPTER_WEIGHTS)
     except NotFoundError:
-        raise ArtifactError(f"{store.location} needs both {ADAPTER_CONFIG} and {ADAPTER_WEIGHTS}.") from None
-    _check_kind(fields)
-    _check_base(store, fields, base)
+        entries = None
+    if fields is None or entries is None:
+        raise ArtifactError(f"{store.location} needs both {ADAPTER_CONFIG} and {ADAPTER_WEIGHTS}.")
+    config = PeftConfig(fields, store.url(ADAPTER_CONFIG))
+    experts = Counter(_expert_kind(p) for p in architecture.projections if p.expert is not None)
+    every = {p.name: _find(p, experts, entries, config) for p in architecture.projections}
+    found = {name: each for name, each in every.items() if each}
+    others = sorted(entries.keys() - {factor_key(each.path, factor) for each in found.values() for factor in "AB"})
+    if unknown := [key for key in others if ".lora_" in key]:
+        raise _no_place(unknown[0], model)
+    if not found:
+        raise ArtifactError(f"{ADAPTER_WEIGHTS} fits no projection of {model}.")
+    adapted = [p for p in architecture.projections if p.name in found]
     try:
-        config = _Config.model_validate(fields)
-        experts = Counter(_expert_kind(p) for p in architecture.projections if p.expert is not None)
-        every = {p.name: _find(p, experts, entries, config) for p in architecture.projections}
-        found = {name: each for name, each in every.items() if each}
-        # PEFT saves a copy of the base's head beside an adapter on it.
-        known = {factor_key(each.path, factor) for each in found.values() for factor in "AB"}
-        head = module_path(architecture.projections[-1])
-        known |= {f"{KEY_PREFIX}{head}.base_layer.{name}" for name in ("weight", "bias")}
-        if (unknown := entries.keys() - known) or not found:
-            raise ArtifactError(f"{min(unknown, default=ADAPTER_WEIGHTS)[:200]} fits no projection of {base.model}.")
-        return PeftAdapter(_settings([p for p in architecture.projections if p.name in found], found), entries, found)
+        settings = _settings(adapted, found)
     except ValidationError as error:
         first = error.errors()[0]
         raise ArtifactError(f"{store.url(ADAPTER_CONFIG)} has a bad {first['loc'][0]}: {first['msg']}.") from None
+    record = _document(store, BASE_RECORD)
+    return PeftAdapter(store, config, settings, entries, found, tuple(adapted), tuple(others), record)
 
 
-def _check_kind(fields: Mapping[str, Any]) -> None:
-    if str(fields.get("peft_type")).upper() != "LORA":
-        raise ArtifactError(f"Only LoRA adapters can be loaded, not {str(fields.get('peft_type'))[:50]}.")
-    if used := [option for option in _UNSUPPORTED if fields.get(option)]:
-        raise ArtifactError(f"The adapter uses {used[0]}, which pools do not support.")
-    if (init := str(fields.get("init_lora_weights")).lower()).startswith(_CHANGES_THE_BASE):
-        raise ArtifactError(
-            f"The adapter was initialized with {init[:50]}, so it belongs to a changed base. Convert it to a plain "
-            "LoRA with PEFT's path_initial_model_for_weight_conversion."
+def unconverted(adapter: PeftAdapter, model: str, sign: str) -> ArtifactError:
+    """The refusal of a PiSSA adapter, with the command that converts it."""
+    command, original = f"pissa convert {shlex.quote(adapter.store.location)}", f"--model {shlex.quote(model)}"
+    with_initial = f"`{command} {original} --initial INITIAL_ADAPTER --output FOLDER`"
+    if adapter.config.init == "pissa":
+        advice = f"Convert it: `{command} {original} --output FOLDER`."
+    elif adapter.config.says_pissa:
+        advice = f"Convert it: {with_initial}, or with --residual in place of --initial."
+    else:
+        advice = (
+            f"If it comes from an init job, give job= as well, or convert it: `{command} --artifact ARTIFACT --output "
+            f"FOLDER`. If PEFT made its start: {with_initial}."
         )
+    return ArtifactError(f"The adapter {sign}, so it belongs on a PiSSA residual, and would spoil {model}. {advice}")
 
 
-def _check_base(store: ObjectStore, fields: Mapping[str, Any], base: SourceRecord) -> None:
-    named = str(fields.get("base_model_name_or_path")).rstrip("/")
-    if "residual" in named.rpartition("/")[2].lower() and "residual" not in base.model.rpartition("/")[2].lower():
-        raise ArtifactError(
-            f"The adapter belongs to a PiSSA residual, not to {base.model}. Start from the init job's checkpoint."
-        )
+def _document(store: ObjectStore, key: str) -> dict[str, Any] | None:
     try:
-        record = parse_object(store.read(BASE_RECORD, MAX_CONFIG_BYTES), store.url(BASE_RECORD), ArtifactError)
+        return parse_object(store.read(key, MAX_CONFIG_BYTES), store.url(key), ArtifactError)
     except NotFoundError:
-        return  # PEFT itself records only a name, which says little about a folder or a mirror
-    if record.get("fingerprint") != base.fingerprint:
-        raise ArtifactError(
-            f"The adapter belongs to {str(record.get('model'))[:200]}, whose weights are not {base.model}'s."
+        return None
+
+
+def _no_place(key: str, model: str) -> ArtifactError:
+    module = key.partition(".lora_")[0]
+    if module.endswith(_ROUTERS):
+        return ArtifactError(
+            f"The adapter changes a router ({key[:200]}), as PEFT's all-linear does, and routers stay frozen here. "
+            f"{MERGE_ADVICE} Or train it with targets that leave the router out."
         )
+    if ".lora_embedding_" in key:
+        return ArtifactError(
+            f"The adapter changes the embeddings ({key[:200]}), which stay frozen here. {MERGE_ADVICE}"
+        )
+    return ArtifactError(f"{key[:200]} fits no projection of {model}.")
 
 
 def _expert_kind(p: Projection) -> tuple[str, str]:
@@ -169,8 +185,8 @@ def _expert_kind(p: Projection) -> tuple[str, str]:
 
 
 def _find(
-    p: Projection, experts: Mapping[tuple[str, str], int], entries: Mapping[str, TensorEntry], config: _Config
-) -> _Found | None:
+    p: Projection, experts: Mapping[tuple[str, str], int], entries: Mapping[str, TensorEntry], config: PeftConfig
+) -> Found | None:
     """`experts` says how many there are of each `_expert_kind`."""
 
     def rank_at(path: str, inputs: int, outputs: int, count: int = 1) -> int:
@@ -187,7 +203,10 @@ def _find(
         paths.append(mixtral_path(p))
     for path in paths:
         if rank := rank_at(path, p.in_features, p.out_features):
-            return _Found(path, rank, config.scale(path))
+            # For separate experts, the configuration gives the rank of the fused parameter that PEFT makes of them.
+            if p.expert is None and rank != config.rank(path):
+                raise ArtifactError(f"{path} has rank {rank}, but {ADAPTER_CONFIG} gives it {config.rank(path):g}.")
+            return Found(path, rank, config.scale(path))
     if p.expert is None:
         return None
     # Fused: PEFT wraps the module once for each parameter, the first one innermost.
@@ -203,10 +222,10 @@ def _find(
     if not (rank := rank_at(path, *features, count)) or not config.may_adapt(f"{block}.{parameter}"):
         return None
     first_output = p.out_features * (paired and p.target == "up_proj")
-    return _Found(path, rank, config.scale(f"{block}.{parameter}"), count, first_output, flipped)
+    return Found(path, rank, config.scale(f"{block}.{parameter}"), count, first_output, flipped, paired)
 
 
-def _settings(adapted: list[Projection], found: Mapping[str, _Found]) -> LoraSettings:
+def _settings(adapted: list[Projection], found: Mapping[str, Found]) -> LoraSettings:
     expert_rank = max((found[p.name].rank for p in adapted if p.expert is not None), default=None)
     rank = max((found[p.name].rank for p in adapted if p.expert is None), default=expert_rank or 1)
     targets = (p.target if p.expert is not None else ".".join(p.name.split(".")[-2:]) for p in adapted)
@@ -217,14 +236,3 @@ def _settings(adapted: list[Projection], found: Mapping[str, _Found]) -> LoraSet
         layers=tuple(sorted({p.layer for p in adapted if p.layer is not None})) or None,
         expert_rank=expert_rank,
     )
-
-
-def _lookup(patterns: Mapping[str, float] | None, module: str, default: float) -> float:
-    """PEFT takes these keys as regular expressions. Only plain names are honoured, so that none can run for ever."""
-    for pattern, value in (patterns or {}).items():
-        name = pattern.removeprefix(".*").replace("\\.", ".").lstrip(".")
-        if not re.fullmatch(r"\^?[\w.]+", name):
-            raise ArtifactError(f"The adapter's rank or alpha pattern {pattern[:100]!r} is more than a module name.")
-        if f".^{module}".endswith(f".{name}") or module == name:
-            return value
-    return default

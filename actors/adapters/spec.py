@@ -39,6 +39,8 @@ class FromCheckpoint:
 @dataclass(frozen=True)
 class FromPeft:
     location: str
+    start: str | None = None
+    """For a PiSSA adapter, the step-zero checkpoint of the init job on whose residual it was trained."""
 
 
 Origin = FromCheckpoint | FromPeft | None

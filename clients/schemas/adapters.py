@@ -15,11 +15,15 @@ AdapterStatus = Literal["creating", "ready", "deleting", "deleted"]
 
 
 class Origin(Schema):
-    """Stored weights. At most one of the first three is given."""
+    """Stored weights: one of the first three, or a job with a PEFT adapter that was trained on its residual."""
 
     job: Name | None = Field(None, description="An init job's id, for its step-zero checkpoint.")
     checkpoint: Location | None = Field(None, description="A checkpoint's id, or its folder or s3:// prefix.")
-    peft: Location | None = Field(None, description="A PEFT LoRA's folder or s3:// prefix, or an export's id.")
+    peft: Location | None = Field(
+        None,
+        description="A PEFT LoRA's folder or s3:// prefix, or an export's id. With a job: an adapter that was trained "
+        "on that job's residual.",
+    )
     optimizer: bool | None = Field(
         None, description="Take Adam's state, the step count and a pending gradient too. Default: if they were saved."
     )
@@ -30,10 +34,10 @@ class Origin(Schema):
 
     @model_validator(mode="after")
     def _check_source(self) -> Self:
-        if len(self.sources) > 1:
+        if self.checkpoint and len(self.sources) > 1:
             raise ValueError(f"give {self.sources[0]} or {self.sources[1]}, not both")
-        if self.optimizer and not (self.job or self.checkpoint):
-            raise ValueError("optimizer state can come only from a job or a checkpoint")
+        if self.optimizer and (self.peft or not self.sources):
+            raise ValueError("optimizer state can come only from a job or a checkpoint, and not with a peft adapter")
         return self
 
 

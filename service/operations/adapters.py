@@ -19,7 +19,7 @@ from pissa_serve.service.base.principal import Principal
 from pissa_serve.service.base.settings import Settings
 from pissa_serve.service.operations.intake import Intake, digest, looked_up
 from pissa_serve.service.operations.janitor import finish_deletions
-from pissa_serve.service.operations.origins import locate, pin
+from pissa_serve.service.operations.origins import hold, locate
 from pissa_serve.service.pools.coordinators import Coordinators
 from pissa_serve.service.records import history, quotas
 from pissa_serve.service.records.database import Database, find, newest_first
@@ -46,7 +46,7 @@ class Adapters:
 
         def check(session: Session) -> Entry:
             pool, source = serving(session, request.model), located()
-            pin(session, source.location)
+            holds = hold(session, source)
             quotas.check_adapters(session, self._settings, tenant)
             quotas.check_storage(session, self._settings, tenant)
             namesake = select(AdapterRow.id).where(AdapterRow.tenant == tenant, AdapterRow.name == request.name)
@@ -65,7 +65,7 @@ class Adapters:
                 position=-1,
             )
             session.add(row)
-            return Entry(pack_payload(source), pool=pool, created=row.id, holds=source.location)
+            return Entry(pack_payload(source), pool=pool, created=row.id, holds=holds)
 
         return self._submit(principal, None, "create", request, identity, check)
 
@@ -81,8 +81,8 @@ class Adapters:
         located = looked_up(lambda: locate(self._settings, self._database, principal, request))
 
         def check(session: Session) -> Entry:
-            pin(session, (source := located()).location)
-            return Entry(pack_payload(source), holds=source.location)
+            source = located()
+            return Entry(pack_payload(source), holds=hold(session, source))
 
         return self._submit(principal, adapter_id, "load", request, identity, check)
 

@@ -13,6 +13,7 @@ from pissa_serve.service.base.principal import Principal
 from pissa_serve.service.base.settings import Settings
 from pissa_serve.service.operations.checkpoints import kept_checkpoint
 from pissa_serve.service.records.database import Database
+from pissa_serve.service.records.holds import held_together
 from pissa_serve.service.records.jobs import find_job
 from pissa_serve.service.records.payloads import Source
 from pissa_serve.service.records.tables import CheckpointRow, JobRow
@@ -21,26 +22,38 @@ _CHECKPOINT_ID = re.compile(r"checkpoint-[0-9a-f]{16}")
 
 
 def locate(settings: Settings, database: Database, principal: Principal, origin: Origin) -> Source:
-    location, peft = origin.checkpoint or origin.peft, origin.peft is not None
-    by_id = bool(origin.job or _CHECKPOINT_ID.fullmatch(location or ""))
+    def checked(location: str, by_id: bool) -> str:
+        readable = Access(settings, principal).readable(located(settings, location) if by_id else location)
+        return location if is_own(location) else recorded(settings, real(readable))
+
+    location, peft, start = origin.checkpoint or origin.peft, origin.peft is not None, None
+    by_id = bool(_CHECKPOINT_ID.fullmatch(location or ""))
     with database.transaction() as session:
         if origin.job:
             job = find_job(session, principal, origin.job)
             if job.files is None:
                 raise ConflictError(f"Job {job.id} has no checkpoint: its status is {job.status}.")
-            location = f"{job.request['output']}/checkpoint"
-        elif location and by_id:
+            start = f"{job.request['output']}/checkpoint"
+        if location and by_id:
             row = kept_checkpoint(session, principal, location)
             if row.format == "merged":
                 raise InvalidRequestError(f"{row.id} is a merged model, not an adapter. Start a pool on it.")
+            if origin.job:
+                raise InvalidRequestError(f"{row.id} was not trained on a residual. Give it without the job.")
             if row.format == "peft" and origin.optimizer:
                 raise InvalidRequestError(f"{row.id} is an export, which has no optimizer state.")
             location, peft = row.location, row.format == "peft"
+    start = start and checked(start, True)
     if location is None:
-        return Source()
-    readable = Access(settings, principal).readable(located(settings, location) if by_id else location)
-    path = location if is_own(location) else recorded(settings, real(readable))
-    return Source(location=path, peft=peft, optimizer=origin.optimizer)
+        return Source(location=start, optimizer=origin.optimizer) if start else Source()
+    return Source(location=checked(location, by_id), peft=peft, optimizer=origin.optimizer, start=start)
+
+
+def hold(session: Session, source: Source) -> str | None:
+    """Pins all that the source names. Gives what its request holds."""
+    for path in source.locations:
+        pin(session, path)
+    return held_together(source.locations)
 
 
 def pin(session: Session, path: str | None) -> None:

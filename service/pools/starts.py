@@ -2,13 +2,14 @@
 
 from dataclasses import replace
 
-from pissa_serve.actors.adapters.peft_import import read_peft_adapter
+from pissa_serve.actors.adapters.continuation import check_unconverted, continued_settings
+from pissa_serve.actors.adapters.peft_import import read_any_adapter, read_peft_adapter
 from pissa_serve.actors.adapters.spec import AdapterSpec, FromCheckpoint, FromPeft
 from pissa_serve.actors.distributed.refusals import OtherBaseError
-from pissa_serve.actors.formats.checkpoint_index import read_index, shard_specs
+from pissa_serve.actors.formats.checkpoint_index import CheckpointIndex, read_index, shard_specs
 from pissa_serve.actors.formats.projection import select_projections
 from pissa_serve.actors.models.stage import Outline
-from pissa_serve.actors.storage.store import open_store
+from pissa_serve.actors.storage.store import ObjectStore, open_store
 from pissa_serve.clients.errors import ArtifactError
 from pissa_serve.clients.schemas.lora import LoraSettings
 from pissa_serve.clients.schemas.manifest import SourceRecord
@@ -48,13 +49,17 @@ class Starts:
 
     def _stored(self, row: AdapterRow, source: Source) -> Start:
         store = open_store(located(self._settings, source.location or ""))
-        if source.peft:
+        if source.start is not None:
+            adapter = read_any_adapter(store, self._architecture, self._base.model)
+            check_unconverted(adapter)
+            job = open_store(located(self._settings, source.start))
+            settings = continued_settings(adapter, self._index(row, job), self._architecture)
+            start = Start(AdapterSpec(settings, "pissa"), FromPeft(store.location, job.location))
+        elif source.peft:
             settings = read_peft_adapter(store, self._architecture, self._base).settings
             start = Start(AdapterSpec(settings, "lora"), FromPeft(store.location))
         else:
-            index = read_index(store)
-            if row.fingerprint == self._base.fingerprint != index.base.fingerprint:  # so no other pool would do
-                raise ArtifactError(index.mismatch(self._base.model, self._base.fingerprint))
+            index = self._index(row, store)
             optimizer = "exp_avg" in index.kinds if source.optimizer is None else source.optimizer
             pending = Gradient(passes=int(optimizer and "grad" in index.kinds))  # a checkpoint keeps no count
             spec, origin = AdapterSpec(index.settings, index.init), FromCheckpoint(store.location, optimizer)
@@ -65,6 +70,12 @@ class Starts:
                 "Create a new adapter from them."
             )
         return replace(start, spec=replace(start.spec, seed=row.seed, dtype=row.dtype, expert_dtype=row.expert_dtype))
+
+    def _index(self, row: AdapterRow, store: ObjectStore) -> CheckpointIndex:
+        index = read_index(store)
+        if row.fingerprint == self._base.fingerprint != index.base.fingerprint:  # so no other pool would do
+            raise ArtifactError(index.mismatch(self._base.model, self._base.fingerprint))
+        return index
 
     def _snapshot_bytes(self, spec: AdapterSpec) -> int:
         targeted = select_projections(self._architecture.projections, spec.settings)

@@ -1,5 +1,6 @@
 """What must stay in the store for now, though its owner has deleted it or something newer has replaced it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sqlalchemy import select
@@ -19,6 +20,11 @@ class Holds:
         return any(within(held, path) or within(path, held) for held in self.paths)
 
 
+def held_together(paths: Sequence[str]) -> str | None:
+    """A request's `holds`: a path on each line. No request can name one that has a line break."""
+    return "\n".join(paths) or None
+
+
 def read_holds(session: Session, settings: Settings) -> Holds:
     """What queued requests, unfinished jobs, running pools and backups read."""
     queued = select(RequestRow.holds).where(RequestRow.status == "queued", RequestRow.holds.is_not(None)).distinct()
@@ -26,4 +32,5 @@ def read_holds(session: Session, settings: Settings) -> Holds:
     pools = session.scalars(select(PoolRow.settings).where(PoolRow.wanted))
     models = [recorded(settings, real(each["model"])) for each in (*jobs, *pools)]
     backups = select(HoldRow.path).where(HoldRow.until > now())
-    return Holds(frozenset(filter(None, (*session.scalars(queued), *models, *session.scalars(backups)))))
+    read = [path for paths in session.scalars(queued) for path in (paths or "").split("\n")]
+    return Holds(frozenset(filter(None, (*read, *models, *session.scalars(backups)))))

@@ -3,13 +3,13 @@
 It is stored: a change here, or in a schema used here, needs a migration.
 """
 
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import msgpack
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
-from pissa_serve.clients.schemas.base import Schema
+from pissa_serve.clients.schemas.base import ADDED, GrownSchema, Schema
 from pissa_serve.clients.schemas.checkpoints import SaveRequest
 from pissa_serve.clients.schemas.columns import Columns
 from pissa_serve.clients.schemas.futures import Kind
@@ -43,12 +43,18 @@ class Pass(Schema):
         return cls(columns=columns, loss=stated, return_logprobs=return_logprobs, reference=reference, step=step)
 
 
-class Source(Schema):
+class Source(GrownSchema):
     """Stored weights that the tenant was allowed to read. No location: a fresh adapter."""
 
     location: str | None = None
     peft: bool = False
     optimizer: bool | None = None
+    start: Annotated[str | None, ADDED] = None
+    """For a PEFT adapter that was trained on an init job's residual, that job's checkpoint."""
+
+    @property
+    def locations(self) -> list[str]:
+        return [path for path in (self.location, self.start) if path is not None]
 
 
 class Frozen(Schema):

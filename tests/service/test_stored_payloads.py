@@ -13,6 +13,7 @@ from pydantic import BaseModel
 
 from pissa_serve.clients import Columns, Datum, Loss
 from pissa_serve.clients.schemas.adapters import AdapterInfo
+from pissa_serve.clients.schemas.base import ADDED
 from pissa_serve.clients.schemas.checkpoints import CheckpointInfo, SaveRequest
 from pissa_serve.clients.schemas.columns import Scores
 from pissa_serve.clients.schemas.sampling import SampleRequest, SampleResult
@@ -73,17 +74,18 @@ ENDED = [
 RESULTS = {"create": AdapterInfo, "optim_step": StepResult, "save": CheckpointInfo, "sample": SampleResult}
 STORED_FIELDS = {
     Nothing: "",
-    Source: "location peft optimizer",
+    Source: "location peft optimizer start",
     Pass: "columns loss return_logprobs reference step",
     Columns: "offsets tokens targets weights logprobs advantages",
     Loss: "name clip_low clip_high beta",
     StepRequest: "learning_rate beta1 beta2 eps weight_decay grad_clip_norm strict",
-    SaveRequest: "format name overwrite optimizer dtype expert_format ttl_seconds metadata",
+    SaveRequest: "format name overwrite optimizer dtype expert_format ttl_seconds metadata engine",
     Sampling: "request seed frozen",
     SampleRequest: "prompt num_samples max_tokens temperature top_k top_p seed stop ignore_eos prompt_logprobs",
     Frozen: "id location dtype expert_dtype",
 }
-"""Whoever changes one of these adds a migration that writes the new value into every kept payload."""
+"""Whoever changes one of these adds a migration that writes the new value into every kept payload, or marks it
+`ADDED`, and then never changes its default."""
 
 
 def test_a_payload_states_every_value_and_its_fields_are_those_that_are_stored():
@@ -91,7 +93,12 @@ def test_a_payload_states_every_value_and_its_fields_are_those_that_are_stored()
 
     def check(model, packed):
         seen.add(type(model))
-        assert list(packed) == list(type(model).model_fields) == STORED_FIELDS[type(model)].split()
+        fields = type(model).model_fields
+        assert list(fields) == STORED_FIELDS[type(model)].split()
+        unused = [
+            name for name, field in fields.items() if ADDED in field.metadata and getattr(model, name) == field.default
+        ]
+        assert list(packed) == [name for name in fields if name not in unused]
         if isinstance(model, Loss):
             assert model.settings.items() <= packed.items()
         for name, value in model:

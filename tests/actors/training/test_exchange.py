@@ -9,8 +9,9 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
 
+from pissa_serve.actors.adapters.continuation import continued_settings
 from pissa_serve.actors.adapters.export import export_merged, export_peft
-from pissa_serve.actors.adapters.peft_import import read_peft_adapter
+from pissa_serve.actors.adapters.peft_import import read_any_adapter, read_peft_adapter
 from pissa_serve.actors.adapters.spec import AdapterSpec, FromCheckpoint, FromPeft
 from pissa_serve.actors.formats.checkpoint_index import read_index
 from pissa_serve.actors.pissa.distributed import run_distributed
@@ -18,8 +19,9 @@ from pissa_serve.actors.pissa.plan import plan_job
 from pissa_serve.actors.storage.store import open_store
 from pissa_serve.clients.errors import ArtifactError, ModelError
 from pissa_serve.clients.schemas.init import InitRequest
+from tests.actors.adapters import elsewhere
 from tests.actors.training.oracle import joined
-from tests.actors.training.pool import assert_near, batch, describe, run_pool, spec
+from tests.actors.training.pool import ADAM, assert_near, batch, describe, run_pool, spec
 from tests.ranks import run_ranks
 from tests.tiny_models import tiny_model
 
@@ -90,7 +92,7 @@ def saved_by_peft(folder, output, **config):
             {
                 "target_modules": ["q_proj", "down_proj", "lm_head"],
                 "rank_pattern": {"down_proj": 2},
-                "alpha_pattern": {r"^model\.layers\.1\.self_attn\.q_proj": 3},
+                "alpha_pattern": {r"^model\.layers\.[1-9]\.self_attn\.(q|k)_proj": 3},
             },
         ),
         ("qwen3_moe", {"r": 3, "target_modules": ["v_proj"], "target_parameters": ["gate_up_proj", "down_proj"]}),
@@ -107,11 +109,9 @@ def test_an_adapter_starts_from_what_peft_saved(family, config, tmp_path):
     ("change", "reason"),
     [
         ({"use_dora": True}, "use_dora"),
-        ({"init_lora_weights": "pissa_niter_4"}, "changed base"),
+        ({"init_lora_weights": "astra"}, "changed base"),
         ({"peft_type": "IA3"}, "Only LoRA"),
         ({"r": 0}, "bad r"),
-        ({"rank_pattern": {"(a+)+b": 2}}, "more than a module name"),
-        ({"base_model_name_or_path": "/data/job/residual"}, "PiSSA residual"),
         ({}, "fits no projection"),
     ],
     ids=str,
@@ -146,6 +146,60 @@ def test_a_step_zero_checkpoint_trains_like_the_pools_own_pissa_and_only_on_its_
     export_peft(checkpoint, *describe(folder), str(tmp_path / "peft"))
     with pytest.raises(ArtifactError, match="belongs to"):
         run_pool(other, tmp_path, imported, tmp_path / "peft")
+
+
+def continued(pool, folder, job, steps):
+    architecture, start = pool.stage.architecture, str(job / "checkpoint")
+    adapter = read_any_adapter(open_store(str(folder)), architecture, "")
+    settings = continued_settings(adapter, read_index(open_store(start)), architecture)
+    with pytest.raises(ArtifactError, match=r"give job= as well.*pissa convert"):
+        imported(pool, folder)
+    pool.create("a", AdapterSpec(settings, "pissa"), FromPeft(str(folder), start))
+    scores = [joined(pool.forward("a", PROBE))]
+    for step in range(steps):
+        pool.train("a", batch(step))
+        scores.append(joined(pool.forward("a", PROBE)))
+    return scores, pool.state("a")
+
+
+def step_in_peft(model, optimizer, data):
+    for datum in data:
+        logprobs = model(input_ids=torch.tensor([datum.tokens])).logits[0].log_softmax(-1)
+        chosen = logprobs.gather(1, torch.tensor(datum.targets)[:, None])[:, 0]
+        (-chosen @ torch.tensor(datum.weights)).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+@pytest.mark.parametrize(
+    ("family", "job"),
+    [("llama", {"alpha": 10}), ("qwen3_moe", {"targets": ("q_proj", "down_proj"), "expert_format": "fused"})],
+    ids=str,
+)
+def test_a_tenant_continues_from_a_residuals_adapter_as_peft_and_adamw_would(family, job, tmp_path):
+    job = elsewhere.artifact(family, **job)
+    model = elsewhere.trained(elsewhere.on_residual(job), tmp_path / "peft")
+    scores, _ = run_pool(tiny_model(family), tmp_path, continued, tmp_path / "peft", job, 2, layout={"tp": 2})
+    trainable, betas = [p for p in model.parameters() if p.requires_grad], (ADAM.beta1, ADAM.beta2)
+    optimizer = torch.optim.AdamW(trainable, ADAM.learning_rate, betas, ADAM.eps, ADAM.weight_decay)
+    expected = [score(model)]
+    for step in range(2):
+        step_in_peft(model, optimizer, batch(step))
+        expected.append(score(model))
+    assert (expected[2] - expected[0]).abs().mean() > 0.01
+    torch.testing.assert_close(scores, expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("job", [{"expert_sharing": "outer"}, {"targets": ("up_proj",)}], ids=str)
+def test_experts_that_peft_has_joined_and_untied_continue_each_by_itself(job, tmp_path):
+    job = elsewhere.artifact("qwen3_moe", **job)
+    expected = score(elsewhere.trained(elsewhere.on_residual(job), tmp_path / "peft"))
+    [scores], state = run_pool(
+        tiny_model("qwen3_moe"), tmp_path, continued, tmp_path / "peft", job, 0, layout={"ep": 2}
+    )
+    torch.testing.assert_close(scores, expected, rtol=0, atol=2e-5)
+    weight, start = (state[f"model.layers.1.mlp.experts.5.up_proj.lora_B.{kind}"] for kind in ("weight", "start"))
+    assert (weight - start).norm() < 0.5 * start.norm()  # or products in bfloat16 would lose the update
 
 
 def with_changed_files(pool, model):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from sqlalchemy import update
 
-from pissa_serve.clients.errors import NotFoundError, StorageError, UnavailableError
+from pissa_serve.clients.errors import InvalidRequestError, NotFoundError, StorageError, UnavailableError
 from pissa_serve.clients.schemas.adapters import AdapterRequest, LoadRequest
 from pissa_serve.clients.schemas.checkpoints import SaveRequest
 from pissa_serve.clients.schemas.sampling import SamplingRequest
@@ -100,6 +100,35 @@ def test_a_jobs_artifact_stays_too(replica):
         session.execute(update(JobRow).values(due=now() - timedelta(seconds=1)))
     Cleaner(records).sweep()
     assert not file.exists() and not replica.column(JobRow.id)
+
+
+@pytest.mark.parametrize("how", ["create", "load"])
+def test_a_job_and_the_adapter_that_continues_it_both_stay(replica, saved, how):
+    records, paths = JobRecords(replica.settings, replica.database), ["store://tenants/ann/a", "store://tenants/ann/b"]
+    rows = [records.add(job(place=located(replica.settings, path))) for path in paths]
+    files = [stored(replica, f"{paths[0]}/checkpoint"), stored(replica, f"{paths[1]}/adapter")]
+    for row in rows:
+        records.succeed(row, {"checkpoint/file": 0, "adapter/file": 0}, 0, "")
+
+    def ask(peft):
+        if how == "load":
+            return replica.adapters.load(ANN, replica.adapter(ANN), LoadRequest(job=rows[0].id, peft=peft), NEXT)
+        request = AdapterRequest(model=str(tiny_model("llama")), job=rows[0].id, peft=peft)
+        return replica.adapters.create(ANN, request, NEXT)
+
+    with pytest.raises(InvalidRequestError, match="without the job"):
+        ask(saved[0].id)
+    request = ask(str(files[1].parent))
+    Cleaner(records).delete(ANN, rows[1].id)
+    with pytest.raises(NotFoundError, match="have been deleted"):
+        ask(str(files[1].parent))
+    Cleaner(records).delete(ANN, rows[0].id)
+    assert all(file.exists() for file in files)
+    replica.finish(request)
+    with replica.database.transaction() as session:
+        session.execute(update(JobRow).values(due=now() - timedelta(seconds=1)))
+    Cleaner(records).sweep()
+    assert not any(file.exists() for file in files)
 
 
 def test_a_record_outlasts_a_store_that_is_missing(replica, saved):
