@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pissa_serve.actors.formats.documents import encode_object
-from pissa_serve.actors.formats.nf4_layout import Nf4Layout
+from pissa_serve.actors.formats.nf4_layout import Nf4Layout, weight_of
 from pissa_serve.actors.formats.peft_names import OwnHead, module_path
 from pissa_serve.actors.formats.projection import Projection
 from pissa_serve.actors.formats.quantized_entries import QuantizedEntry
@@ -34,6 +34,10 @@ class ModelLayout:
     """Tensors that the source lacks because it ties them, each with the one that it is read from."""
     config: dict[str, Any]
     nf4: Nf4Layout | None = None
+
+    def sources(self, file: str) -> set[str]:
+        """The source's tensors that a file is made from."""
+        return {self.copies.get(name, weight_of(name) if self.nf4 else name) for name in self.files[file]}
 
     def documents(self) -> dict[str, bytes]:
         """The files that make the folder loadable, to be written after the weights and in this order."""

@@ -70,6 +70,11 @@ class Nf4Layout:
         }
 
 
+def weight_of(name: str) -> str:
+    """The weight that a tensor goes with, which may be itself."""
+    return name.removesuffix(SCALES).removesuffix(TABLE).removesuffix(STATE)
+
+
 def aligned_rows(columns: int) -> int:
     """Every so many rows, a row begins with a new block."""
     return BLOCK // math.gcd(columns, BLOCK)

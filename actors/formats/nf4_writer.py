@@ -11,7 +11,7 @@ from torch import Tensor
 from pissa_serve.actors.formats import nf4
 from pissa_serve.actors.formats.checkpoint import Factors
 from pissa_serve.actors.formats.fingerprint import tensor_digests
-from pissa_serve.actors.formats.nf4_layout import LEVELS, SCALES, STATE, TABLE, Nf4Layout, row_pieces
+from pissa_serve.actors.formats.nf4_layout import LEVELS, SCALES, STATE, TABLE, Nf4Layout, row_pieces, weight_of
 from pissa_serve.actors.formats.projection import Projection
 from pissa_serve.actors.formats.quantized_entries import QuantizedEntry
 from pissa_serve.actors.formats.tensor_reader import TensorReader, cast_checked, is_finite, not_finite, tensor_bytes
@@ -52,10 +52,10 @@ class Nf4Writer:
     _scales: dict[str, Tensor] = field(default_factory=dict)
 
     def makes(self, name: str) -> bool:
-        return _matrix_of(name) in self.layout.matrices
+        return weight_of(name) in self.layout.matrices
 
     def content(self, name: str) -> Iterator[Bytes]:
-        tensor = _matrix_of(name)
+        tensor = weight_of(name)
         if name.endswith(SCALES):
             if tensor not in self._scales:  # its codes come later in the file
                 deque(self._codes(tensor), maxlen=0)
@@ -83,7 +83,3 @@ class Nf4Writer:
             self.digests.update(tensor_digests(self.weights, [tensor]))
         else:
             self.digests[tensor] = digest.hexdigest()
-
-
-def _matrix_of(name: str) -> str:
-    return name.removesuffix(SCALES).removesuffix(TABLE).removesuffix(STATE)

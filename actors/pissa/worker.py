@@ -73,9 +73,9 @@ class InitWorker:
         plan = self._plan
         tasks = [task for key, task in plan.shard_keys().items() if key in keys and self._rank in task.team]
         tensors = {projection.stored.tensor for task in tasks for projection in task.projections}
-        for file, specs in plan.residual_files.items():
-            if owners.get(f"{RESIDUAL}/{file}") == self._rank:
-                tensors.update(specs)
+        for file in plan.residual_files:
+            if plan.residual and owners.get(f"{RESIDUAL}/{file}") == self._rank:
+                tensors.update(plan.residual.sources(file))
         plan.source.fetch(tensors, self._rank)
 
     def _find_damaged(self, keys: Collection[str]) -> list[str]:

@@ -97,6 +97,8 @@ def test_the_residual_is_bitsandbytes_own_and_the_manifest_has_its_errors(job):
     assert (len(records), manifest.version, manifest.settings.quantize_iterations) == (12, 2, 5)
     assert manifest.source.fingerprint == fingerprint_of(plan.source)
     assert files_in(output) == {*manifest.files, "manifest.json"} == {*plan.keys(), "manifest.json"}
+    fetched = [name for file in plan.residual.files for name in plan.residual.sources(file)]  # from the Hub
+    assert len(plan.residual.files) > 2 and sorted(fetched) == sorted(weights)
     estimate, sizes = plan.estimate(), [(name, tensor.numel()) for name, tensor in weights.items()]
     assert estimate.bytes_to_write == pytest.approx(sum(file.size for file in manifest.files.values()), rel=0.04)
     share = sum(size for name, size in sizes if name.endswith("_proj.weight")) / sum(size for _, size in sizes)
@@ -170,8 +172,8 @@ def _run_and_watch(plans):
 
 @pytest.mark.layouts
 def test_every_layout_writes_the_same_bytes(tmp_path):
-    """Rows of 516 values begin a new block only every 16th time, so four ranks get unequal shares."""
-    source = tiny_model("qwen2", "bfloat16", hidden_size=224, intermediate_size=516)
+    """Rows of 516 values begin a new block only every 16th time, so of four ranks one gets none of 48 rows."""
+    source = tiny_model("qwen2", "bfloat16", hidden_size=48, intermediate_size=516)
     settings = {"layers": [1], "targets": ["up_proj", "down_proj"]}
     layouts = [{"tp": 4}, {"tp": 2, "pp": 2, "verify": False}, {"ranks": 4, "verify": False}]
     plans = [nf4_plan(source, tmp_path / str(number), **settings, **layout) for number, layout in enumerate(layouts)]
