@@ -34,6 +34,25 @@ export async function post(path, body) {
   return (await send(path, { method: "POST", headers, body: JSON.stringify(body) })).json();
 }
 
+/** The events of a streamed answer. Aborting hangs up, and the server then stops its work. */
+export async function* events(path, body, signal) {
+  const headers = { "Content-Type": "application/json" };
+  const response = await send(path, { method: "POST", headers, body: JSON.stringify(body), signal });
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let unfinished = "";
+  for (let read = await reader.read(); !read.done; read = await reader.read()) {
+    const lines = (unfinished + read.value).split("\n\n");
+    unfinished = lines.pop();
+    for (const data of lines.map((line) => line.slice("data: ".length))) {
+      if (data === "[DONE]") return;
+      const event = JSON.parse(data);
+      if (event.error) throw new Error(event.error.message);
+      yield event;
+    }
+  }
+  throw new Error("The server's answer broke off.");
+}
+
 /** In ranges, since the server would buffer a large file for a slow receiver. */
 export async function download(owner, name, size) {
   const path = `${owner}/files/${name.split("/").map(encodeURIComponent).join("/")}`;

@@ -3,6 +3,7 @@
 import { get, key } from "./api.js";
 import { h, show } from "./dom.js";
 import { adapterPage, adaptersPage } from "./pages/adapters.js";
+import { comparePage } from "./pages/compare.js";
 import { jobPage, jobsPage } from "./pages/jobs.js";
 import { poolsPage } from "./pages/pools.js";
 import { usagePage } from "./pages/usage.js";
@@ -11,6 +12,7 @@ import { alert, card, note } from "./parts.js";
 const SECTIONS = new Map([
   ["jobs", { title: "Init jobs", list: jobsPage, one: jobPage }],
   ["adapters", { title: "Adapters", list: adaptersPage, one: adapterPage }],
+  ["compare", { title: "Compare", list: comparePage }],
   ["pools", { title: "Pools", list: poolsPage }],
   ["usage", { title: "Usage", list: usagePage }],
 ]);
