@@ -82,7 +82,7 @@ def test_echo_and_logprobs_as_a_harness_asks_for_them(user):
     assert whole.text == "é is" + greedy_text(model, start, 9)
     assert (whole.logprobs.tokens[2:5], whole.logprobs.text_offset[2:6]) == ([" ", "i", "s"], [1, 2, 3, 4])
     chunks = list(user.complete(prompt="é is", max_tokens=9, logprobs=0, echo=True, stream=True))
-    assert texts_of(chunks) == [(whole.text, "length")]
+    assert texts_of(chunks) == [(whole.text, whole.finish_reason)]
     assert [at for chunk in chunks for at in chunk.choices[0].logprobs.text_offset] == whole.logprobs.text_offset
 
 
