@@ -1,32 +1,37 @@
-"""Turn a checkpoint into a PEFT LoRA for the original model, or into a merged model. One process, no ranks."""
+"""Turn a checkpoint into a LoRA for the original model, or into a merged model. One process, no ranks."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
-from pissa_serve.actors.adapters.peft_import import BASE_RECORD
+from pissa_serve.actors.adapters.export_readme import adapter_readme, engine_usage, merged_readme, peft_usage
 from pissa_serve.actors.distributed.refusals import StorageRefusedError
 from pissa_serve.actors.formats.checkpoint import CheckpointReader, Factors
 from pissa_serve.actors.formats.checkpoint_index import read_index
+from pissa_serve.actors.formats.engines.llama_cpp import GgufAdapter
+from pissa_serve.actors.formats.engines.lora import Lora
+from pissa_serve.actors.formats.engines.sglang import SglangAdapter
+from pissa_serve.actors.formats.engines.vllm import vllm_command, vllm_layout
 from pissa_serve.actors.formats.fingerprint import check_same_weights, fingerprint
 from pissa_serve.actors.formats.model_layout import model_layout
 from pissa_serve.actors.formats.model_writer import write_model_file
 from pissa_serve.actors.formats.peft_format import FactorSource, write_adapter
 from pissa_serve.actors.formats.peft_layout import peft_layout
-from pissa_serve.actors.formats.peft_names import tower_warning
 from pissa_serve.actors.formats.projection import select_projections
 from pissa_serve.actors.formats.source import ModelSource
 from pissa_serve.actors.formats.tensor_reader import TensorReader
 from pissa_serve.actors.models.stage import Outline
-from pissa_serve.actors.storage.store import open_store
-from pissa_serve.clients.errors import ModelError, NotFoundError
+from pissa_serve.actors.pissa.plan import BASE_RECORD, README
+from pissa_serve.actors.storage.store import ObjectStore, open_store
+from pissa_serve.clients.errors import InvalidRequestError, ModelError, NotFoundError
 from pissa_serve.clients.schemas.base import DType
+from pissa_serve.clients.schemas.checkpoints import Engine
 from pissa_serve.clients.schemas.init import ExpertFormat
 from pissa_serve.clients.schemas.lora import LoraSettings
 from pissa_serve.clients.schemas.manifest import FileRecord, SourceRecord
 
-VLLM_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
-"""The values that vLLM's `--max-lora-rank` accepts."""
+Write = Callable[[ObjectStore, FactorSource], dict[str, FileRecord]]
 
 
 @dataclass(frozen=True)
@@ -47,14 +52,15 @@ def read_update(checkpoint: str) -> Update:
     index = read_index(store)
     # One reader for each kind, so that each reads straight ahead.
     weights, starts = CheckpointReader(store, index), CheckpointReader(store, index)
+    step = index.earlier_steps + index.step
     if index.init != "pissa":
-        return Update(weights.read, index.settings, index.base, 1, index.step)
+        return Update(weights.read, index.settings, index.base, 1, step)
     return Update(
         lambda projection: difference(weights.read(projection), starts.read(projection, "start")),
         index.settings,
         index.base,
         2,
-        index.step,
+        step,
     )
 
 
@@ -71,25 +77,44 @@ def export_peft(
     output: str,
     dtype: DType = "float32",
     expert_format: ExpertFormat | None = None,
+    engine: Engine = "peft",
 ) -> dict[str, FileRecord]:
-    """`update` may be a checkpoint's location. `source` must be its base. Gives the files written."""
+    """`update` may be a checkpoint's location. `source` must be its base. Gives the files written.
+
+    What `engine` could not apply in full is refused before anything is written.
+    """
     update, store = read_update(update) if isinstance(update, str) else update, open_store(output)
-    layout = peft_layout(
-        source,
-        architecture.projections,
-        update.settings,
-        base=source.name,
-        dtype=dtype,
-        expert_format=expert_format,
-        rank_multiple=update.rank_multiple,
-    )
-    serving = tower_warning(architecture.projections) or _with_vllm(layout.config["r"])
+    lora = Lora(source, architecture.projections, update.settings, update.rank_multiple, dtype)
+    rank, usage, write = _lay_out(lora, engine, expert_format)
     notes = {
-        "README.md": _readme(layout.config["r"], update.step, update.base.fingerprint, serving),
-        BASE_RECORD: update.base.model_dump_json(indent=1),
+        README: adapter_readme(rank, update.step, update.base.fingerprint, usage),
+        BASE_RECORD: update.base.model_dump_json(indent=1).encode(),
     }
-    files = {name: store.put(name, text.encode()) for name, text in notes.items()}
-    return files | write_adapter(store, layout, update.factors)
+    return {name: store.put(name, data) for name, data in notes.items()} | write(store, update.factors)
+
+
+def _lay_out(lora: Lora, engine: Engine, expert_format: ExpertFormat | None) -> tuple[int, str, Write]:
+    """The adapter's rank, how to use it, and what writes it."""
+    if engine != "peft" and expert_format:
+        raise InvalidRequestError(f"An expert format does not apply to the engine {engine}, which decides that itself.")
+    if engine in ("sglang", "llama.cpp"):
+        adapter = SglangAdapter(lora) if engine == "sglang" else GgufAdapter(lora)
+        return adapter.rank, engine_usage(engine, adapter.command), adapter.write
+    if engine == "vllm":
+        layout = vllm_layout(lora)
+        usage = engine_usage(engine, vllm_command(lora, layout))
+    else:
+        layout = peft_layout(
+            lora.source,
+            lora.projections,
+            lora.settings,
+            base=lora.source.name,
+            dtype=lora.dtype,
+            expert_format=expert_format,
+            rank_multiple=lora.rank_multiple,
+        )
+        usage = peft_usage(lora, layout)
+    return layout.config["r"], usage, lambda store, factors: write_adapter(store, layout, factors)
 
 
 def export_merged(
@@ -111,29 +136,6 @@ def export_merged(
             raise
         raise ModelError(f"The files of {source.name} have changed since the pool loaded them. {error}") from None
     check_same_weights(source.name, fingerprint(source.tensors, digests), update.base.fingerprint)
-    documents = {name: source.files.read(name) for name in source.side_files} | layout.documents()
+    documents = {name: source.files.read(name) for name in source.side_files}
+    documents |= {README: merged_readme(update.step, update.base.fingerprint)} | layout.documents()
     return files | {name: store.put(name, data) for name, data in documents.items()}
-
-
-def _with_vllm(rank: int) -> str:
-    if limit := next((allowed for allowed in VLLM_RANKS if allowed >= rank), None):
-        return f"```sh\nvllm serve MODEL --enable-lora --max-lora-rank {limit} --lora-modules adapter=THIS_FOLDER\n```"
-    return f"vLLM takes ranks up to {VLLM_RANKS[-1]}. To serve this adapter, export a merged model."
-
-
-def _readme(rank: int, step: int | None, base_fingerprint: str, serving: str) -> str:
-    trained = "" if step is None else f", after {step} optimizer steps"
-    return f"""\
-# LoRA adapter
-
-An ordinary LoRA of rank {rank}{trained}. **Load it onto the original model,** never onto a PiSSA
-residual. `{BASE_RECORD}` names that model; its weights have the fingerprint `{base_fingerprint}`.
-
-```python
-from peft import AutoPeftModelForCausalLM
-
-model = AutoPeftModelForCausalLM.from_pretrained("THIS_FOLDER")
-```
-
-{serving}
-"""

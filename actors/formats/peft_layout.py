@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pissa_serve.actors.formats.peft_names import FlippedExpert, module_path
+from pissa_serve.actors.formats.peft_names import FlippedExpert, module_path, path_with_tower
 from pissa_serve.actors.formats.projection import MIXTRAL_NAMES, Projection, select_projections
 from pissa_serve.actors.formats.source import ModelSource
 from pissa_serve.actors.formats.tensor_files import FLOAT_CODES, TensorSpec
@@ -81,56 +81,76 @@ def peft_layout(
     dtype: DType = "float32",
     expert_format: ExpertFormat | None = None,
     rank_multiple: int = 1,
+    whole_blocks: bool = False,
+    with_tower: bool = False,
 ) -> PeftLayout:
     """Lay out an adapter for the model named `base`, which has the shapes of `source` and all these `projections`.
 
-    Every rank is multiplied by `rank_multiple`, and the scale stays `settings.scale`.
+    Every rank is multiplied by `rank_multiple`, and the scale stays `settings.scale`. With `whole_blocks`, a layer's
+    experts have all their projections or none. `with_tower` gives the paths of the class that has the tower too.
     """
+
+    def placed(path: str, projection: Projection) -> str:
+        return path_with_tower(path, projection) if with_tower else path
+
     chosen = select_projections(projections, settings)
     adapted = frozenset(p.name for p in chosen)
     expert_format = _choose_format(source, projections, chosen, expert_format)
     dense = [p for p in chosen if p.expert is None]
-    modules = [PeftModule(module_path(p), ((p,),), settings.rank * rank_multiple) for p in dense]
-    target_modules = dict.fromkeys(_module_targets(source, projections, dense), settings.rank * rank_multiple)
+    modules = [PeftModule(placed(module_path(p), p), ((p,),), settings.rank * rank_multiple) for p in dense]
+    targets = map(placed, _module_targets(source, projections, dense), dense)
+    target_modules = dict.fromkeys(targets, settings.rank * rank_multiple)
     parameters: dict[str, int] = {}
     for block, grids in _expert_grids(projections).items():
         used = {name for name, grid in grids.items() if any(p.name in adapted for row in grid for p in row)}
-        if expert_format == "per-expert" and "gate_up_proj" in used:
-            used = set(grids)  # PEFT's converter looks for gate and up beneath an adapter on down
+        # PEFT's converter looks for gate and up beneath an adapter on down.
+        if (whole_blocks and used) or (expert_format == "per-expert" and "gate_up_proj" in used):
+            used = set(grids)
         # PEFT wraps a module once per parameter, so the first parameter ends up innermost.
         ordered = sorted(used, key=lambda name: name == "down_proj")
         for depth, name in enumerate(ordered, 1):
             grid = grids[name]
             rank = grid[0][0].rank_under(settings) * rank_multiple
-            parameters[f"{block}.{name}"] = rank * len(grid[0])
+            experts = placed(block, grid[0][0])
+            parameters[f"{experts}.{name}"] = rank * len(grid[0])
             if expert_format == "fused":
-                path = block + ".base_layer" * (len(ordered) - depth)
+                path = experts + ".base_layer" * (len(ordered) - depth)
                 modules.append(PeftModule(path, grid, rank, isinstance(grid[0][0], FlippedExpert)))
             else:
                 modules += [PeftModule(_expert_path(source, p), ((p,),), rank) for row in grid for p in row]
     # One scale holds throughout, as vLLM assumes. rsLoRA becomes a larger alpha, which every reader understands.
     rank = max(m.rank * len(m.grid[0]) for m in modules)
     patterns = {re.escape(name): r for name, r in (target_modules | parameters).items() if r != rank}
-    config = {
+    config = adapter_config(source, base, rank, settings.scale, list(target_modules)) | {
+        "rank_pattern": patterns,
+        "alpha_pattern": {name: alpha_for(settings.scale, r) for name, r in patterns.items()},
+        "target_parameters": list(parameters) or None,
+        "fan_in_fan_out": not parameters and any(p.stored.transposed for p in dense),
+    }
+    return PeftLayout(config, tuple(modules), adapted, dtype, expert_format)
+
+
+def adapter_config(source: ModelSource, base: str, rank: int, scale: float, targets: list[str]) -> dict[str, Any]:
+    """For ordinary modules of one rank."""
+    return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base,
         "revision": source.revision if base == source.name else None,
         "r": rank,
-        "lora_alpha": _alpha(settings.scale, rank),
-        "rank_pattern": patterns,
-        "alpha_pattern": {name: _alpha(settings.scale, r) for name, r in patterns.items()},
-        "target_modules": list(target_modules),
-        "target_parameters": list(parameters) or None,
+        "lora_alpha": alpha_for(scale, rank),
+        "rank_pattern": {},
+        "alpha_pattern": {},
+        "target_modules": targets,
+        "target_parameters": None,
         "use_rslora": False,
         # "pissa" would make PEFT run the SVD on loading and subtract a second time.
         "init_lora_weights": True,
         "lora_dropout": 0.0,
         "bias": "none",
-        "fan_in_fan_out": not parameters and any(p.stored.transposed for p in dense),
+        "fan_in_fan_out": False,
         "inference_mode": True,
     }
-    return PeftLayout(config, tuple(modules), adapted, dtype, expert_format)
 
 
 def _choose_format(
@@ -193,6 +213,6 @@ def mixtral_path(projection: Projection) -> str:
     return f"{block}.experts.{projection.expert}.{MIXTRAL_NAMES[projection.target]}"
 
 
-def _alpha(scale: float, rank: int) -> float:
+def alpha_for(scale: float, rank: int) -> float:
     alpha = float(f"{scale * rank:.15g}")
     return int(alpha) if alpha.is_integer() else alpha

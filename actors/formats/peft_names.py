@@ -40,5 +40,5 @@ def tower_warning(projections: Sequence[Projection]) -> str | None:
         return None
     return (
         "**Load the model with `AutoModelForCausalLM`,** which leaves its tower out. The class with the tower names "
-        "the layers differently, and would run without the adapter. So may a serving engine: give it a merged model."
+        "the layers differently, and would run without the adapter."
     )

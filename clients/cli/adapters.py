@@ -13,7 +13,9 @@ AdapterArgument = Annotated[str, typer.Argument(metavar="ADAPTER", help="The ada
 BatchArgument = Annotated[Path, typer.Argument(help='A JSON file: {"data": [{"tokens": …, "targets": …}], "loss": …}.')]
 JobOption = Annotated[str | None, typer.Option(help="An init job's id, for its step-zero checkpoint.")]
 CheckpointOption = Annotated[str | None, typer.Option(help="A checkpoint's id, or its location on the server.")]
-PeftOption = Annotated[str | None, typer.Option(help="A PEFT LoRA's location on the server.")]
+PeftOption = Annotated[
+    str | None, typer.Option(help="A PEFT LoRA's location on the server. With --job, one trained on its residual.")
+]
 OptimizerOption = Annotated[bool | None, typer.Option(help="Include Adam's state. Default: where there is any.")]
 NoLogprobsOption = Annotated[bool, typer.Option("--no-logprobs", help="Leave the log-probabilities out.")]
 StrictOption = Annotated[
@@ -168,10 +170,12 @@ def export(
     merged: Annotated[bool, typer.Option("--merged", help="A whole model in place of a LoRA.")] = False,
     dtype: Annotated[str | None, typer.Option(help="Default: float32 for a LoRA, the base's for a model.")] = None,
     expert_format: Annotated[str | None, typer.Option(help="per-expert or fused.")] = None,
+    engine: Annotated[str, typer.Option(help="What is to load the LoRA: peft, vllm, sglang or llama.cpp.")] = "peft",
     server: ServerOption = None,
 ) -> None:
-    """Write a PEFT LoRA for the original model, or a merged model."""
-    choices = cast(Any, {"dtype": dtype and dtype.lower(), "expert_format": expert_format and expert_format.lower()})
+    """Write a LoRA for the original model, or a merged model."""
+    words = {"dtype": dtype, "expert_format": expert_format, "engine": engine}
+    choices = cast(Any, {name: word and word.lower() for name, word in words.items()})
     with connect(server) as client:
         print(f"Exported to {client.adapter(adapter).export(folder, merged=merged, **choices)}")
 

@@ -10,7 +10,7 @@ from typing import Any
 from pissa_serve.clients.errors import NotFoundError
 from pissa_serve.clients.schemas.adapters import AdapterInfo, History, LoadRequest, StepRecord
 from pissa_serve.clients.schemas.base import DType, Item, Schema
-from pissa_serve.clients.schemas.checkpoints import CheckpointInfo, SaveRequest
+from pissa_serve.clients.schemas.checkpoints import CheckpointInfo, Engine, SaveRequest
 from pissa_serve.clients.schemas.columns import BatchRequest, ForwardBatch, TrainStepBatch
 from pissa_serve.clients.schemas.init import ExpertFormat
 from pissa_serve.clients.schemas.problems import validated
@@ -126,7 +126,10 @@ class Adapter(Connected[Transport]):
         peft: Stored | None = None,
         optimizer: bool | None = None,
     ) -> Flow[Future[Transport, AdapterInfo]]:
-        """Replace the adapter's state with stored weights of the same shape."""
+        """Replace the adapter's state with stored weights of the same shape.
+
+        With `job`, `peft` is an adapter that was trained on its residual.
+        """
         request = validated(LoadRequest, {**origin_fields(job, checkpoint, peft), "optimizer": optimizer})
         return self._submit("POST", "/load", request, AdapterInfo)
 
@@ -138,11 +141,12 @@ class Adapter(Connected[Transport]):
         merged: bool = False,
         dtype: DType | None = None,
         expert_format: ExpertFormat | None = None,
+        engine: Engine = "peft",
     ) -> Flow[Path]:
-        """Write a PEFT LoRA for the original model, or a whole merged model, to a folder on this machine."""
+        """Write a LoRA for the original model as `engine` reads it, or a merged model, to a folder on this machine."""
         form = "merged" if merged else "peft"
         future = yield from self._save(
-            format=form, dtype=dtype, expert_format=expert_format, ttl_seconds=EXPORT_SECONDS
+            format=form, dtype=dtype, expert_format=expert_format, engine=engine, ttl_seconds=EXPORT_SECONDS
         )
         saved = yield from future.outcome()
         route = f"/v1/checkpoints/{saved.id}"

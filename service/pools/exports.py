@@ -22,8 +22,8 @@ def export(plan: PoolPlan, weights: str, output: str, request: SaveRequest) -> F
         if request.format == "merged":
             files = export_merged(weights, plan.source, plan.architecture, output, request.dtype)
         else:
-            dtype = request.dtype or "float32"
-            files = export_peft(weights, plan.source, plan.architecture, output, dtype, request.expert_format)
+            dtype, form = request.dtype or "float32", request.expert_format
+            files = export_peft(weights, plan.source, plan.architecture, output, dtype, form, request.engine)
         open_store(weights).clear()
     except PissaError as error:
         return error

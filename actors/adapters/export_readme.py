@@ -1,0 +1,85 @@
+"""The README of an export: what it is, and the command that serves this very export."""
+
+from pissa_serve.actors.formats.engines.lora import Lora
+from pissa_serve.actors.formats.engines.sglang import SglangAdapter
+from pissa_serve.actors.formats.engines.vllm import vllm_command, vllm_layout
+from pissa_serve.actors.formats.peft_layout import PeftLayout
+from pissa_serve.actors.formats.peft_names import tower_warning
+from pissa_serve.clients.errors import InvalidRequestError
+from pissa_serve.clients.schemas.checkpoints import Engine
+
+_NOTES: dict[Engine, str] = {
+    "vllm": "Then ask for the model `adapter`.",
+    "sglang": "Then ask for the model `MODEL:adapter`.",
+    "llama.cpp": "`MODEL.gguf` is the original model, as llama.cpp's `convert_hf_to_gguf.py` writes it.",
+}
+_LOAD_WITH_PEFT = """\
+```python
+from peft import AutoPeftModelForCausalLM
+
+model = AutoPeftModelForCausalLM.from_pretrained("THIS_FOLDER")
+```"""
+_MERGE_A_TIED_HEAD = """\
+**This adapter changes an output head that is tied to the embeddings.** PEFT's merge would change those too, and give
+another model. Export a merged model, or untie the head first:
+
+```python
+import torch
+
+head = model.get_output_embeddings().get_base_layer()
+head.weight = torch.nn.Parameter(head.weight.detach().clone())
+model = model.merge_and_unload()
+```"""
+
+
+def adapter_readme(rank: int, step: int | None, fingerprint: str, usage: str) -> bytes:
+    return f"""\
+# LoRA adapter
+
+An ordinary LoRA of rank {rank}{_after(step)}. **Load it onto the original model,** never onto a PiSSA
+residual. `base_model.json` names that model; its weights have the fingerprint `{fingerprint}`.
+
+{usage}
+""".encode()
+
+
+def merged_readme(step: int | None, fingerprint: str) -> bytes:
+    return f"""\
+# Merged model
+
+A whole model with its adapter merged in{_after(step)}. Load or serve it like the original, whose licence applies
+and whose weights have the fingerprint `{fingerprint}`. It needs no adapter flags.
+""".encode()
+
+
+def engine_usage(engine: Engine, command: str) -> str:
+    return f"```sh\n{command}\n```\n\n{_NOTES[engine]}"
+
+
+def peft_usage(lora: Lora, layout: PeftLayout) -> str:
+    parts = [_LOAD_WITH_PEFT, tower_warning(lora.projections)]
+    if lora.adapts_tied_head:
+        parts.append(_MERGE_A_TIED_HEAD)
+    if lora.adapts_experts and lora.settings.expert_sharing == "outer":
+        parts.append("A layer's experts have one factor in common. PEFT gives each a copy, and would train them apart.")
+    parts += ["## vLLM", _as_it_is("vllm", lora, layout), "## SGLang", _as_it_is("sglang", lora, layout)]
+    return "\n\n".join(part for part in parts if part)
+
+
+def _as_it_is(engine: Engine, lora: Lora, layout: PeftLayout) -> str:
+    """A command only if the export for that engine would hold the same tensors."""
+    try:
+        if engine == "vllm":
+            same, command = vllm_layout(lora).specs == layout.specs, vllm_command(lora, layout)
+        else:
+            adapter = SglangAdapter(lora)
+            same, command = adapter.reads(layout), adapter.command
+    except InvalidRequestError as refusal:
+        return str(refusal)
+    if same:
+        return engine_usage(engine, command)
+    return f'Do not give it these files: it needs another layout. Export the adapter with `engine="{engine}"`.'
+
+
+def _after(step: int | None) -> str:
+    return "" if step is None else f", after {step} optimizer steps"
