@@ -23,6 +23,7 @@ BENCHMARKS = {
     "qpissa": ["qpissa"],
     "training": ["training"],
     "moe_training": ["moe_training"],
+    "prefixes": ["prefixes"],
     "overhead": ["overhead"],
     "adapter_store": ["adapter_store"],
     "planning": ["planning"],

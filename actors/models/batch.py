@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pissa_serve.actors.kernels.attention import attend_packed
+from pissa_serve.actors.kernels.branches import Branches
 from pissa_serve.actors.kernels.convolution import convolve_packed
 from pissa_serve.actors.kernels.delta_rule import Chunks, DeltaTokens, delta_rule
 from pissa_serve.actors.kernels.row_groups import RowGroups
@@ -53,13 +54,14 @@ class Batch:
 
 @dataclass(frozen=True)
 class PackedAttention:
-    """Several sequences laid end to end, each of which sees only itself."""
+    """Several sequences laid end to end, each of which sees only itself. With `branches`, each is a tree."""
 
     sequences: RowGroups
     positions: Tensor
+    branches: Branches | None = None
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: int, scoring: Scoring) -> Tensor:
-        return attend_packed(query, key, value, self.sequences, *scoring)
+        return attend_packed(query, key, value, self.sequences, *scoring, self.branches)
 
     def convolve(self, rows: Tensor, taps: Tensor, layer: int) -> Tensor:
         return convolve_packed(rows, taps, self.positions)
@@ -70,6 +72,13 @@ class PackedAttention:
     @functools.cached_property
     def chunks(self) -> Chunks:
         return Chunks(self.sequences, self.positions)
+
+
+class Tree(NamedTuple):
+    """`Branches`, in host memory."""
+
+    positions: NDArray[np.int64]
+    ends: NDArray[np.int64]
 
 
 def pack(
@@ -94,6 +103,7 @@ def pack_column(
     multiple: int,
     device: torch.device,
     adapt: Adapt | None,
+    tree: Tree | None = None,
 ) -> Batch:
     """Pad sequences that lie end to end in host memory to a multiple. Even no sequence at all gives some rows.
 
@@ -105,9 +115,15 @@ def pack_column(
     lengths = [length for _, length in sizes]
     columns = np.zeros((2, total + padding), np.int64)
     columns[0, :total], columns[1] = tokens.numpy(), positions_in(np.array(lengths, np.int64))
+    if tree:
+        columns[1, :total] = tree.positions
     ids, positions = torch.from_numpy(columns).to(device)
+    branches = None
+    if tree:
+        ends = np.concatenate((tree.ends, np.full(padding, total + padding))).astype(np.int32)
+        branches = Branches(torch.from_numpy(ends).to(device), positions)
     rows = rows_by_owner([owner for owner, _ in sizes], lengths, owners, device)
-    return Batch(ids, positions, PackedAttention(RowGroups.of_sizes(lengths, device), positions), rows, adapt)
+    return Batch(ids, positions, PackedAttention(RowGroups.of_sizes(lengths, device), positions, branches), rows, adapt)
 
 
 def positions_in(lengths: NDArray[np.int64]) -> NDArray[np.int64]:

@@ -1,6 +1,7 @@
 """The output head, a few rows at a time, so that a whole batch's logits never exist."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -8,31 +9,51 @@ from torch import Tensor
 from pissa_serve.actors.kernels.row_groups import RowGroups
 from pissa_serve.actors.models.batch import Adapt
 from pissa_serve.actors.models.chunks import GPU_CHUNK_LOGITS, chunk_rows
-from pissa_serve.actors.models.logprobs import logit_gradient_, softmax_and_logprobs_
+from pissa_serve.actors.models.logprobs import add_at_targets_, softmax_and_logprobs_
+from pissa_serve.actors.models.segments import Segments
 from pissa_serve.actors.models.stage import Stage
 
 Slopes = Callable[[slice, Tensor], Tensor]
-"""Given some rows and their log-probabilities, the loss's derivative by each."""
+"""Given some targets and their log-probabilities, the loss's derivative by each."""
+
+
+@dataclass(frozen=True)
+class Targets:
+    """The tokens to score at the first rows of a batch."""
+
+    ids: Tensor
+    by_row: Segments | None = None
+    """Each row's, which differ from one another. None: there is one for each row."""
 
 
 def score_rows(
-    stage: Stage, owners: RowGroups, adapt: Adapt | None, hidden: Tensor, targets: Tensor, slopes: Slopes | None = None
+    stage: Stage, owners: RowGroups, adapt: Adapt | None, hidden: Tensor, targets: Tensor
 ) -> tuple[Tensor, Tensor | None]:
-    """The log-probabilities of `targets` at the first rows of `hidden`; with `slopes`, the gradient of `hidden` too.
+    """`score_targets`, with one for each row and no gradient."""
+    return score_targets(stage, owners, adapt, hidden, Targets(targets))
 
-    Every loss is a sum over tokens, so a chunk's gradient is known as soon as its logits are, and none is recomputed.
+
+def score_targets(
+    stage: Stage, owners: RowGroups, adapt: Adapt | None, hidden: Tensor, targets: Targets, slopes: Slopes | None = None
+) -> tuple[Tensor, Tensor | None]:
+    """The log-probabilities of `targets`; with `slopes`, the gradient of `hidden` too.
+
+    A chunk's gradient is taken as soon as its logits are known, so none is recomputed.
     """
-    logprobs = hidden.new_empty(len(targets), dtype=torch.float32)
+    logprobs, by_row = hidden.new_empty(len(targets.ids), dtype=torch.float32), targets.by_row
     gradient = None if slopes is None else torch.zeros_like(hidden)
-    for rows in row_chunks(stage, len(targets)):
+    for rows in row_chunks(stage, len(by_row.sizes if by_row else targets.ids)):
         with torch.set_grad_enabled(slopes is not None):
             chunk = hidden[rows].detach().requires_grad_(slopes is not None)
             logits = stage.logits(chunk, owners.within(rows), adapt)
-        probabilities = logits.detach()
-        logprobs[rows] = softmax_and_logprobs_(probabilities, targets[rows], stage.vocabulary, stage.groups.tp)
+        own, at = (by_row.items(rows), by_row.owners_within(rows)) if by_row else (rows, None)
+        probabilities, ids = logits.detach(), targets.ids[own]
+        logprobs[own] = softmax_and_logprobs_(probabilities, ids, stage.vocabulary, stage.groups.tp, at)
         if slopes is not None and gradient is not None:
-            d_logits = logit_gradient_(probabilities, targets[rows], stage.vocabulary, slopes(rows, logprobs[rows]))
-            gradient[rows] = torch.autograd.grad(logits, chunk, d_logits)[0]
+            each = slopes(own, logprobs[own])
+            probabilities.mul_(-(by_row.sums(each, rows) if by_row else each)[:, None])
+            add_at_targets_(probabilities, ids, stage.vocabulary, each, at)
+            gradient[rows] = torch.autograd.grad(logits, chunk, probabilities)[0]
     return logprobs, gradient
 
 

@@ -6,34 +6,43 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 
-def softmax_and_logprobs_(logits: Tensor, targets: Tensor, vocabulary: range, tp: ProcessGroup) -> Tensor:
-    """Give each row's log-probability of its target, and overwrite `logits` [rows, vocabulary] with probabilities."""
+def softmax_and_logprobs_(
+    logits: Tensor, targets: Tensor, vocabulary: range, tp: ProcessGroup, rows: Tensor | None = None
+) -> Tensor:
+    """Give each target's log-probability, and overwrite `logits` [rows, vocabulary] with probabilities.
+
+    `rows` says where each target is. By default there is one in each row.
+    """
     peak = logits.amax(1) if len(vocabulary) else logits.new_full((len(logits),), -torch.inf)
     if tp.size() > 1:
         dist.all_reduce(peak, dist.ReduceOp.MAX, tp)
     logits.sub_(peak[:, None])
-    sums = logits.new_zeros(2, len(logits))
+    sums = logits.new_zeros(len(targets) + len(logits))
+    picked, totals = sums.split([len(targets), len(logits)])
     if len(vocabulary):
         held, columns = _local_targets(targets, vocabulary)
-        sums[0] = logits.gather(1, columns)[:, 0].where(held, 0)
-    sums[1] = logits.exp_().sum(1)
+        found = logits.gather(1, columns[:, None])[:, 0] if rows is None else logits[rows, columns]
+        picked.copy_(found.where(held, 0))
+    totals.copy_(logits.exp_().sum(1))
     if tp.size() > 1:
         dist.all_reduce(sums, group=tp)
-    logits.div_(sums[1, :, None])
-    return sums[0] - sums[1].log()
+    logits.div_(totals[:, None])
+    return picked - (totals if rows is None else totals[rows]).log()
 
 
-def logit_gradient_(probabilities: Tensor, targets: Tensor, vocabulary: range, slopes: Tensor) -> Tensor:
-    """Turn the probabilities into the logits' gradient, given that of each row's log-probability."""
-    probabilities.mul_(-slopes[:, None])
-    if len(vocabulary):
-        held, columns = _local_targets(targets, vocabulary)
-        probabilities.scatter_add_(1, columns, slopes.where(held, 0)[:, None])
-    return probabilities
+def add_at_targets_(matrix: Tensor, targets: Tensor, vocabulary: range, values: Tensor, rows: Tensor | None) -> None:
+    """Add each value in its target's place, if this rank holds that. All else that meets in one place is zero."""
+    if not len(vocabulary):
+        return
+    held, columns = _local_targets(targets, vocabulary)
+    if rows is None:
+        matrix.scatter_add_(1, columns[:, None], values.where(held, 0)[:, None])
+    else:
+        matrix.index_put_((rows, columns), values.where(held, 0), accumulate=True)
 
 
 def _local_targets(targets: Tensor, vocabulary: range) -> tuple[Tensor, Tensor]:
-    """Whether this rank holds each row's target, and its column [rows, 1]: any column, where it does not."""
+    """Whether this rank holds each target, and its column: any column, where it does not."""
     columns = targets - vocabulary.start
     nearest = columns.clamp(0, len(vocabulary) - 1)
-    return columns == nearest, nearest[:, None]
+    return columns == nearest, nearest

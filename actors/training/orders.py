@@ -15,6 +15,10 @@ from pissa_serve.clients.schemas.layout import Layout
 from pissa_serve.clients.schemas.pools import Budgets, Kernels, Tier
 from pissa_serve.clients.schemas.training import AdamSettings, Datum, Loss
 
+_NEEDED = {"cross_entropy": (), "dpo": (), "gspo": FLOAT_COLUMNS}
+"""Other losses need logprobs and advantages. gspo takes its ratio over the tokens that have a weight."""
+_UNUSED = {"cross_entropy": ("logprobs", "advantages"), "dpo": ("advantages",)}
+
 
 @dataclass(frozen=True)
 class TrainerSettings:
@@ -89,14 +93,24 @@ def check_columns(columns: Columns, loss: Loss, vocab_size: int, max_sequence_to
         ids = np.concatenate((tokens[span], targets[span])).view("<i4")
         check_ids(f"Datum {index}", [int(ids.max())], vocab_size)
         raise InvalidRequestError(f"Datum {index} has the token {ids.min()}, but the vocabulary begins at 0.")
-    for name in ("logprobs", "advantages"):
-        if (getattr(columns, name) is None) != (loss.name == "cross_entropy"):
-            verb = "does not use" if loss.name == "cross_entropy" else "needs"
-            raise InvalidRequestError(f"Datum 0: the loss {loss.name} {verb} {name}.")
+    _check_inputs(columns, loss)
     for name in FLOAT_COLUMNS:
         undefined = np.isnan(np.frombuffer(getattr(columns, name) or b"", "<f4"))
         if undefined.any():
             raise InvalidRequestError(f"Datum {first_datum(undefined)} has NaN in its {name}.")
+
+
+def _check_inputs(columns: Columns, loss: Loss) -> None:
+    needed, unused = _NEEDED.get(loss.name, ("logprobs", "advantages")), _UNUSED.get(loss.name, ())
+    for name in FLOAT_COLUMNS:
+        if name in (needed if getattr(columns, name) is None else unused):
+            verb = "needs" if name in needed else "does not use"
+            raise InvalidRequestError(f"Datum 0: the loss {loss.name} {verb} {name}.")
+    if len(columns.lengths) % loss.together:
+        raise InvalidRequestError(
+            f"The loss {loss.name} takes pairs, each a chosen datum and then a rejected one, "
+            f"but there are {len(columns.lengths):,} datums."
+        )
 
 
 def check_data(data: list[Datum], loss: Loss, vocab_size: int, max_sequence_tokens: int) -> None:

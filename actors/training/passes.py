@@ -1,10 +1,8 @@
 """One pass of several adapters' data over the base."""
 
-import functools
-import itertools
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 import torch.distributed as dist
@@ -13,15 +11,16 @@ from torch import Tensor
 from pissa_serve.actors.adapters.optimizer import commit_and_step, commit_gradient
 from pissa_serve.actors.adapters.state import AdapterState
 from pissa_serve.actors.models.adapting import adapt_with
-from pissa_serve.actors.models.batch import pack_column
-from pissa_serve.actors.models.head import score_rows
 from pissa_serve.actors.models.packing import plan_micro_batches
 from pissa_serve.actors.models.pipeline import run_forward, run_forward_backward
 from pissa_serve.actors.models.stage import Stage
+from pissa_serve.actors.training.bundles import Bundle, bundle, can_branch
 from pissa_serve.actors.training.calls import Passed
-from pissa_serve.actors.training.losses import Objective, slopes_of
+from pissa_serve.actors.training.losses import Objective
+from pissa_serve.actors.training.micro_batches import lay_out
 from pissa_serve.actors.training.orders import PassWork
 from pissa_serve.actors.training.rows import TokenRows
+from pissa_serve.actors.training.scoring import Scorer
 from pissa_serve.clients.errors import InvalidRequestError, PissaError
 
 
@@ -41,6 +40,7 @@ def run_pass(
     for index, adapter in learners.items():
         adapter.open_request(works[index].first)
     rows = TokenRows([work.columns for work in works])
+    _add_references(stage, works, rows, micro_batch_tokens)
     logprobs = _logprobs(stage, works, rows, adapters, backward, micro_batch_tokens, meanwhile)
     faults = _overflowed(learners, len(works))
     if dist.get_world_size() > 1:
@@ -50,7 +50,7 @@ def run_pass(
         logprobs, faults = shared.split([rows.count, len(works)])
     results: list[Passed | PissaError] = []
     for index, (work, span, fault) in enumerate(zip(works, rows.spans, faults.tolist(), strict=True)):
-        objective = Objective(work.loss, *rows.loss_inputs[:, span])
+        objective = Objective.of(work.loss, rows.loss_inputs[:, span], work.columns.lengths)
         try:
             results.append(_conclude(stage, work, learners.get(index), objective, logprobs[span], bool(fault)))
         except PissaError as error:
@@ -62,7 +62,7 @@ def _conclude(
     stage: Stage, work: PassWork, learner: AdapterState | None, objective: Objective, logprobs: Tensor, overflowed: bool
 ) -> Passed:
     """Keep the work's gradient and take its step, or refuse it."""
-    loss, step = objective.per_token(logprobs).sum(dtype=torch.float64).item(), None
+    loss, step = objective.terms(logprobs).sum(dtype=torch.float64).item(), None
     if overflowed or not math.isfinite(loss):
         if learner:
             del learner.tensors["partial"]
@@ -73,8 +73,7 @@ def _conclude(
     elif learner and work.last:
         commit_gradient(learner, stage.groups)
     wanted = work.return_logprobs and stage.groups.place.rank == 0
-    weight = objective.weights.abs().sum(dtype=torch.float64).item()
-    return Passed(loss, weight, logprobs.numpy().tobytes() if wanted else b"", step)
+    return Passed(loss, objective.weight, logprobs.numpy().tobytes() if wanted else b"", step)
 
 
 def _overflowed(learners: Mapping[int, AdapterState], works: int) -> Tensor:
@@ -97,45 +96,50 @@ def _logprobs(
     meanwhile: AbstractContextManager[None],
 ) -> Tensor:
     """All works' log-probabilities end to end, on the host. Each is given by one rank, and is zero on the others."""
-    place, device = stage.groups.place, stage.groups.device
-    plan = plan_micro_batches(rows.sizes, place.layout.dp, micro_batch_tokens)[place.dp]
+    place, losses = stage.groups.place, [work.loss for work in works]
+    bundles = _bundles(stage, works, micro_batch_tokens)
+    sizes = [(rows.sizes[each.sequences[0]][0], each.rows) for each in bundles]
+    plan = plan_micro_batches(sizes, place.layout.dp, micro_batch_tokens)[place.dp]
     adapt = adapt_with([adapter.operands(backward) if adapter else () for adapter in adapters])
     # Everything goes to the device now: a copy from the host in mid-pass would wait for all that was launched.
-    taken = [rows.of(sequences) for sequences in plan]
-    batches, targets, objectives = [], [], []
-    for sequences, own in zip(plan, taken, strict=True):
-        sizes = [rows.sizes[index] for index in sequences]
-        batches.append(
-            pack_column(
-                rows.tokens[own], sizes, owners=len(works), multiple=place.layout.tp, device=device, adapt=adapt
-            )
-        )
-        if place.last_stage:
-            targets.append(rows.targets[own].to(device))
-        if place.last_stage and backward:
-            objectives.append(_objectives(works, sizes, rows.loss_inputs[:, own].to(device)))
+    micro_batches = [lay_out(stage, rows, [bundles[index] for index in members], adapt) for members in plan]
+    inputs = rows.loss_inputs if backward else None
+    scorers = [Scorer(stage, micro, losses, inputs) for micro in micro_batches if place.last_stage]
     scores = []
 
     def finish(index: int, hidden: Tensor) -> Tensor | None:
-        slopes = functools.partial(slopes_of, objectives[index]) if backward else None
-        logprobs, gradient = score_rows(stage, batches[index].owners, adapt, hidden, targets[index], slopes)
+        logprobs, gradient = scorers[index].score(hidden)
         scores.append(logprobs)
         return gradient
 
     with meanwhile:
-        (run_forward_backward if backward else run_forward)(stage, batches, finish)
+        (run_forward_backward if backward else run_forward)(stage, [micro.batch for micro in micro_batches], finish)
     result = torch.zeros(rows.count)
     if place.last_stage and place.tp == 0:
-        result[torch.cat(taken)] = torch.cat(scores).cpu()
+        result[torch.cat([micro.tokens for micro in micro_batches])] = torch.cat(scores).cpu()
     return result
 
 
-def _objectives(works: Sequence[PassWork], sizes: Sequence[tuple[int, int]], inputs: Tensor) -> list[Objective]:
-    """One for each run of a micro-batch's sequences that have the same loss."""
-    objectives, start = [], 0
-    tokens_by_owner = {owner: sum(n for _, n in run) for owner, run in itertools.groupby(sizes, lambda size: size[0])}
-    for loss, owners in itertools.groupby(tokens_by_owner, lambda owner: works[owner].loss):
-        stop = start + sum(tokens_by_owner[owner] for owner in owners)
-        objectives.append(Objective(loss, *inputs[:, start:stop]))
-        start = stop
-    return objectives
+def _bundles(stage: Stage, works: Sequence[PassWork], budget: int) -> list[Bundle]:
+    """Of all works, with their sequences numbered through."""
+    bundles, first, branching = [], 0, can_branch(stage.architecture)
+    for work in works:
+        for each in bundle(work.columns, work.loss, budget, branching):
+            each.sequences = [first + sequence for sequence in each.sequences]
+            bundles.append(each)
+        first += len(work.columns.lengths)
+    return bundles
+
+
+def _add_references(stage: Stage, works: Sequence[PassWork], rows: TokenRows, micro_batch_tokens: int) -> None:
+    """Score with the adapter off those works whose loss needs a reference and was given none."""
+    lacking = [n for n, work in enumerate(works) if work.loss.name == "dpo" and work.columns.logprobs is None]
+    if not lacking:
+        return
+    own = [works[index] for index in lacking]
+    own_rows = TokenRows([work.columns for work in own])
+    logprobs = _logprobs(stage, own, own_rows, [None] * len(own), False, micro_batch_tokens, nullcontext())
+    if dist.get_world_size() > 1:
+        dist.all_reduce(logprobs)
+    for index, span in zip(lacking, own_rows.spans, strict=True):
+        rows.loss_inputs[1, rows.spans[index]] = logprobs[span]

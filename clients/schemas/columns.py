@@ -1,7 +1,7 @@
 """A batch as flat buffers: the form in which it is sent, logged and given to the ranks."""
 
 from array import array
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Annotated, Any, Self
@@ -108,6 +108,18 @@ class Columns(Schema):
         offsets = array("i", [offset - first for offset in self.starts[start : stop + 1]])
         span = slice(first * ITEM_BYTES, last * ITEM_BYTES)
         columns = {name: getattr(self, name) and getattr(self, name)[span] for name in (*ID_COLUMNS, *FLOAT_COLUMNS)}
+        return Columns.model_construct(offsets=offsets.tobytes(), **columns)
+
+    def picked(self, sequences: Sequence[int]) -> "Columns":
+        """These, in this order, as a batch of their own."""
+        if list(sequences) == list(range(len(self.lengths))):
+            return self
+        offsets = array("i", accumulate((self.lengths[sequence] for sequence in sequences), initial=0))
+        spans = [slice(self.starts[n] * ITEM_BYTES, self.starts[n + 1] * ITEM_BYTES) for n in sequences]
+        columns = {}
+        for name in (*ID_COLUMNS, *FLOAT_COLUMNS):
+            column = getattr(self, name)
+            columns[name] = column and b"".join(column[span] for span in spans)
         return Columns.model_construct(offsets=offsets.tobytes(), **columns)
 
     @model_validator(mode="after")

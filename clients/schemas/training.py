@@ -29,7 +29,7 @@ PerToken = Annotated[
     BeforeValidator(_as_list),
 ]
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
-LossName = Literal["cross_entropy", "importance_sampling", "ppo", "cispo", "dro"]
+LossName = Literal["cross_entropy", "importance_sampling", "ppo", "cispo", "dro", "gspo", "dpo"]
 AdapterDType = Literal["float32", "bfloat16"]
 
 _LOSS_DEFAULTS: dict[LossName, dict[str, float]] = {
@@ -38,6 +38,8 @@ _LOSS_DEFAULTS: dict[LossName, dict[str, float]] = {
     "ppo": {"clip_low": 0.8, "clip_high": 1.2},
     "cispo": {"clip_low": 0.0, "clip_high": 4.0},
     "dro": {"beta": 0.05},
+    "gspo": {"clip_low": 0.9997, "clip_high": 1.0004},
+    "dpo": {"beta": 0.1},
 }
 
 
@@ -59,16 +61,27 @@ class Datum(Schema):
 
 
 class Loss(Schema):
-    """A loss and its settings. Every loss is a sum over tokens."""
+    """A loss and its settings. Every loss is a sum: over tokens, or for dpo over pairs of sequences."""
 
     name: LossName = "cross_entropy"
-    clip_low: float | None = Field(None, ge=0, description="The ratio's lower bound. Default: 0.8 (ppo), 0 (cispo).")
-    clip_high: float | None = Field(None, ge=0, description="The ratio's upper bound. Default: 1.2 (ppo), 4 (cispo).")
-    beta: float | None = Field(None, ge=0, description="The weight of dro's quadratic penalty. Default: 0.05.")
+    clip_low: float | None = Field(
+        None, ge=0, description="The ratio's lower bound. Default: 0.8 (ppo), 0 (cispo), 0.9997 (gspo)."
+    )
+    clip_high: float | None = Field(
+        None, ge=0, description="The ratio's upper bound. Default: 1.2 (ppo), 4 (cispo), 1.0004 (gspo)."
+    )
+    beta: float | None = Field(
+        None, ge=0, description="The weight of dro's quadratic penalty, by default 0.05, or of dpo's margin, 0.1."
+    )
 
     @property
     def settings(self) -> dict[str, float]:
         return _LOSS_DEFAULTS[self.name] | self.model_dump(exclude={"name"}, exclude_none=True)
+
+    @property
+    def together(self) -> int:
+        """How many consecutive sequences make one example: in dpo, the chosen one and then the rejected one."""
+        return 2 if self.name == "dpo" else 1
 
     @model_validator(mode="after")
     def _check_settings(self) -> Self:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
+from pissa_serve.actors.training.bundles import can_branch
 from pissa_serve.actors.training.calls import Peek
 from pissa_serve.clients.errors import ArtifactError, NotFoundError, PissaError
 from pissa_serve.service.base.logs import logger
@@ -29,7 +30,7 @@ class Engine:
     def __init__(self, settings: Settings, plan: PoolPlan, ranks: Ranks, journal: Journal, micro_batch: int) -> None:
         layout, budgets = plan.facts.layout, ranks.budgets
         micro_batches, cache_tokens = layout.dp * (2 * layout.pp - 1), layout.dp * budgets.cache_tokens
-        capacity = Capacity(budgets.micro_batch_tokens, micro_batches, cache_tokens)
+        capacity = Capacity(budgets.micro_batch_tokens, micro_batches, cache_tokens, can_branch(plan.architecture))
         self.pool = Pool(plan.settings, capacity, Scheduler(capacity.pass_tokens), micro_batch)
         self.inbox, self.watchers = Inbox(), Watchers()
         self._ranks, self._journal = ranks, journal

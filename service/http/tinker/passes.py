@@ -22,6 +22,9 @@ MAX_CHUNKS = 2**17
 
 _SETTINGS = {"clip_low_threshold": "clip_low", "clip_high_threshold": "clip_high", "beta": "beta"}
 _INPUTS = {"target_tokens": "targets", "weights": "weights", "logprobs": "logprobs", "advantages": "advantages"}
+_MASK = "sequence_ratio_mask"
+_LOSSES = [name for name in get_args(LossName) if name != "dpo"]
+"""Tinker has no such loss, and its SDK could cut a call between the two datums of a pair."""
 
 
 Arrays = dict[str, NDArray[Any]]
@@ -30,7 +33,10 @@ Arrays = dict[str, NDArray[Any]]
 
 @dataclass(frozen=True)
 class TinkerPass:
-    """A datum with K targets at each position becomes K sequences, whose losses add up to the same sum."""
+    """A datum with K targets at each position becomes K sequences, whose losses add up to the same sum.
+
+    Their tokens are equal, so the base computes them once.
+    """
 
     columns: Columns
     loss: Loss
@@ -54,6 +60,7 @@ def read_pass(request: Any) -> TinkerPass:
             widths.append(targets.shape[1] if targets.ndim == 2 else 0)
             _check_count(len(sequences) + (widths[-1] or 1))
             _check_values(tokens, inputs, loss)
+            inputs = _without_mask(inputs, loss)
             for k in range(widths[-1] or 1):
                 values = {name: array[:, k] if array.ndim == 2 else array for name, array in inputs.items()}
                 sequences.append({"tokens": tokens, **values})
@@ -101,6 +108,20 @@ def _check_values(tokens: NDArray[Any], inputs: Arrays, loss: Loss) -> None:
             raise InvalidRequestError(f"the loss {loss.name} {'does not use' if name in inputs else 'needs'} {name}.")
 
 
+def _without_mask(inputs: Arrays, loss: Loss) -> Arrays:
+    """Our gspo takes its ratio over the tokens that have a weight, and Tinker's over those of a mask."""
+    if (_MASK in inputs) != (loss.name == "gspo"):
+        raise InvalidRequestError(f"the loss {loss.name} {'does not use' if _MASK in inputs else 'needs'} {_MASK}.")
+    if (mask := inputs.get(_MASK)) is None:
+        return inputs
+    weights = inputs.get("weights", np.ones_like(mask))
+    if mask.ndim != 1 or not np.isin(mask, (0, 1)).all():
+        raise InvalidRequestError(f"{_MASK} must be a vector of zeros and ones.")
+    if (weights * inputs["advantages"])[mask == 0].any() or not weights[mask == 1].all():
+        raise InvalidRequestError(f"{_MASK} must hold every token with an advantage, and none with a weight of 0.")
+    return {name: array for name, array in inputs.items() if name != _MASK} | {"weights": weights * mask}
+
+
 def _columns(sequences: list[Arrays]) -> Columns:
     if not sequences:
         raise InvalidRequestError("The batch is empty.")
@@ -113,8 +134,10 @@ def _columns(sequences: list[Arrays]) -> Columns:
 
 
 def _loss(request: Any) -> Loss:
-    if request.loss_fn not in (names := get_args(LossName)):
-        raise InvalidRequestError(f"The loss {request.loss_fn[:100]!r} is not supported. Use {', '.join(names)}.")
+    if request.loss_fn not in _LOSSES:
+        raise InvalidRequestError(
+            f"The loss {request.loss_fn[:100]!r} is not supported. Set loss_fn to one of {', '.join(_LOSSES)}."
+        )
     if request.head_losses:
         raise InvalidRequestError("head_losses is not supported.")
     config = _entries("NumberEntry", request.numbers, _SETTINGS, "loss_fn_config")
@@ -140,7 +163,7 @@ def _inputs(datum: Any, max_elements: int) -> dict[str, Any]:
     """Provenance spans are left aside: they describe the data, and no supported loss depends on them."""
     if datum.head_loss_fn_inputs:
         raise InvalidRequestError("head_loss_fn_inputs is not supported.")
-    entries = _entries("Entry", datum.inputs, _INPUTS, "loss_fn_inputs")
+    entries = _entries("Entry", datum.inputs, _INPUTS | {_MASK: _MASK}, "loss_fn_inputs")
     inputs = {name: read_tensor(encoded, max_elements) for name, encoded in entries.items()}
     if "targets" not in inputs:
         raise InvalidRequestError("target_tokens is required.")

@@ -122,7 +122,7 @@ def _apply_read(pool: Pool, call: calls.Read, payloads: Mapping[str, Any]) -> No
         if request.payload is None:
             cancel(pool, request)
         elif request.kind in PASSES:
-            request.pieces = cut(request.payload.columns.lengths, pool.capacity)
+            request.pieces = cut(request.payload.columns, request.payload.loss, pool.capacity)
 
 
 def _apply_commit(pool: Pool, call: calls.Commit, overtaken: set[str]) -> None:

@@ -1,11 +1,15 @@
 """The calls that train: optimizer steps and passes, each for many adapters at once."""
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 
 from pissa_serve.actors.models.packing import fill
+from pissa_serve.actors.training.bundles import bundle
 from pissa_serve.actors.training.calls import RunPass, TakeSteps
 from pissa_serve.actors.training.orders import PassWork
+from pissa_serve.clients.schemas.columns import ITEM_BYTES, Columns
+from pissa_serve.clients.schemas.training import Loss
 from pissa_serve.service.pools.planning import calls
 from pissa_serve.service.pools.planning.blame import any_suspect
 from pissa_serve.service.pools.planning.calls import Call, Share
@@ -17,12 +21,26 @@ HELD_TOKENS, HELD_BY_TENANT = 2**25, 2**20
 """While so many tokens are in memory, no further request of several passes is begun."""
 
 
-def cut(lengths: Sequence[int], capacity: Capacity) -> list[Piece]:
-    """By the request's own sizes alone, so that its sums do not depend on who else is waiting."""
-    loads = [min(length, capacity.micro_batch_tokens) for length in lengths]
-    groups = fill(range(len(loads)), loads, capacity.pass_tokens)
-    spans = [slice(group[0], group[-1] + 1) for group in groups]
-    return [Piece(span.start, span.stop, sum(lengths[span]), sum(loads[span])) for span in spans]
+def cut(columns: Columns, loss: Loss, capacity: Capacity) -> list[Piece]:
+    """By the request's own tokens alone, so that its sums do not depend on who else is waiting."""
+    bundles = bundle(columns, loss, capacity.micro_batch_tokens, capacity.branching)
+    loads, pieces = [min(each.rows, capacity.micro_batch_tokens) for each in bundles], []
+    for group in fill(range(len(loads)), loads, capacity.pass_tokens):
+        sequences = sorted(sequence for index in group for sequence in bundles[index].sequences)
+        pieces.append(Piece(sequences, sum(bundles[index].rows for index in group), sum(loads[n] for n in group)))
+    return pieces
+
+
+def joined_logprobs(request: Request) -> bytes:
+    """Those of all its pieces, in the order of its sequences."""
+    if len(request.pieces) == 1 or not request.results[0].logprobs:
+        return request.results[0].logprobs
+    lengths, by_sequence = request.payload.columns.lengths, {}
+    for piece, result in zip(request.pieces, request.results, strict=True):
+        ends = itertools.accumulate((ITEM_BYTES * lengths[sequence] for sequence in piece.sequences), initial=0)
+        for sequence, (start, stop) in zip(piece.sequences, itertools.pairwise(ends), strict=True):
+            by_sequence[sequence] = result.logprobs[start:stop]
+    return b"".join(by_sequence[sequence] for sequence in range(len(lengths)))
 
 
 def drops_gradient(queue: AdapterQueue, request: Request) -> bool:
@@ -93,9 +111,9 @@ def _work(request: Request) -> PassWork:
     last = piece is request.pieces[-1]
     return PassWork(
         None if payload.reference else request.adapter,
-        payload.columns.sequences(piece.start, piece.stop),
+        payload.columns.picked(piece.sequences),
         payload.loss,
-        first=piece.start == 0,
+        first=not request.results,
         last=last,
         return_logprobs=payload.return_logprobs and not request.replay,
         step=payload.step if last else None,

@@ -27,6 +27,8 @@ class Capacity:
     micro_batches: int
     """As many as keep every replica and pipeline stage at work."""
     cache_tokens: int
+    branching: bool = False
+    """Whether sequences that begin alike can share that part."""
 
     @property
     def pass_tokens(self) -> int:
@@ -34,11 +36,11 @@ class Capacity:
 
 
 class Piece(NamedTuple):
-    """Consecutive sequences of a request that go into one pass."""
+    """Sequences of a request that go into one pass."""
 
-    start: int
-    stop: int
+    sequences: list[int]
     tokens: int
+    """Those that sequences share count once."""
     load: int
     """The room that they take. However long a sequence is, it takes only one micro-batch."""
 

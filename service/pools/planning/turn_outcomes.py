@@ -13,7 +13,7 @@ from pissa_serve.clients.schemas.training import StepResult
 from pissa_serve.service.pools.planning import calls
 from pissa_serve.service.pools.planning.endings import discard, end_sampling, stop_waiting, succeed
 from pissa_serve.service.pools.planning.faults import is_passing, postpone, refused_in_turn
-from pissa_serve.service.pools.planning.passes import next_piece
+from pissa_serve.service.pools.planning.passes import joined_logprobs, next_piece
 from pissa_serve.service.pools.planning.sampling import STEPS, sampler_of, samplers_in
 from pissa_serve.service.pools.planning.state import Pool, Request
 from pissa_serve.service.records.entries import Gradient
@@ -100,7 +100,7 @@ def _finish_pass(pool: Pool, request: Request, pending: Gradient, now: float) ->
     scores = {
         "loss": math.fsum(part.loss for part in parts),
         "offsets": payload.columns.offsets if payload.return_logprobs else b"",
-        "logprobs": b"".join(part.logprobs for part in parts),
+        "logprobs": joined_logprobs(request),
     }
     if request.kind == "forward":
         succeed(pool, request, Scores(**scores), now, None, used={"forward_tokens": request.tokens})

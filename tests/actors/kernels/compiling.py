@@ -14,6 +14,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from pissa_serve.actors.kernels.branches import Branches
 from pissa_serve.actors.kernels.factors import A, FactorTable, site_places
 from pissa_serve.actors.kernels.gpu import experts, grouped, packed_attention, paged_attention, scan
 from pissa_serve.actors.kernels.pages import Pages
@@ -39,6 +40,8 @@ def launch_all(base, adapters, head_size):
     sinks = torch.zeros(32)
     packed_attention.attend(query, key, value, groups, None, 0.1).sum().backward()
     packed_attention.attend(query, key, value, groups, None, 0.1, sinks)
+    branches = Branches(torch.zeros(512, dtype=torch.int32), torch.zeros(512, dtype=torch.int64))
+    packed_attention.attend(query, key, value, groups, None, 0.1, None, branches).sum().backward()
     pages = Pages(torch.zeros(32, dtype=torch.int32), torch.zeros(512, 4, dtype=torch.int32))
     paged_attention.attend(query, key, value, pages, None, 0.1)
     paged_attention.attend(query, key, value, pages, None, 0.1, sinks)

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from pissa_serve.actors.kernels.attention import attend_packed, attend_paged
+from pissa_serve.actors.kernels.branches import Branches
 from pissa_serve.actors.kernels.cpu import packed_attention, paged_attention
 from pissa_serve.actors.kernels.pages import BLOCK_TOKENS, Pages
 from pissa_serve.actors.kernels.row_groups import RowGroups
@@ -58,6 +59,36 @@ def check_packed(device, short):
 @pytest.mark.parametrize("short", [False, True])
 def test_packed_attention_and_its_gradients(device, short):
     run_on(device, check_packed, short)
+
+
+def check_trees(device):
+    """Each row's parent, in trees of which the second is a plain sequence. Branches span several of a GPU's tiles."""
+    parents = [None, *range(19), *(p for branch in (20, 90) for p in (19, *range(branch, branch + 69))), 100, 3]
+    parents += [None, *range(len(parents), len(parents) + 5)]
+    paths = []
+    for row, parent in enumerate(parents):
+        paths.append([*(paths[parent] if parent is not None else ()), row])
+    ends = [1 + max(path[-1] for path in paths if row in path) for row in range(len(paths))]
+    positions, sizes = torch.tensor([len(path) - 1 for path in paths]), [len(paths) - 6, 6]
+    branches = Branches(torch.tensor(ends, dtype=torch.int32).to(device), positions.to(device))
+    torch.manual_seed(0)
+    for window, sinks in ((None, None), (9, torch.randn(2))):
+        *inputs, d_output = (torch.randn(len(paths), n, 8) for n in (2, 1, 1, 2))
+        q, k, v = leaves = [each.double().requires_grad_() for each in inputs]
+        exact = torch.stack([attend_one(q[path[-1]], k[path], v[path], window, sinks) for path in paths])
+        exact.backward(d_output.double())
+        inputs = [each.to(device).requires_grad_() for each in inputs]
+        with mock.patch.object(packed_attention, "WINDOW_QUERIES", 16):
+            trees = RowGroups.of_sizes(sizes, device)
+            output = attend_packed(*inputs, trees, window, SCALE, _on(device, sinks), branches)
+            output.backward(d_output.to(device))
+        assert_rounded(output, exact.detach(), torch.float32)
+        assert_rounded(*(torch.cat([each.grad for each in side], 1) for side in (inputs, leaves)), torch.float32)
+
+
+@on_both_devices
+def test_attention_in_trees_and_its_gradients(device):
+    run_on(device, check_trees)
 
 
 def check_nan_stays_in_its_sequence(device):

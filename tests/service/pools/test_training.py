@@ -82,6 +82,22 @@ def test_train_steps_that_share_passes_each_follow_adamw(server, model):
         assert [record.step for record in adapter.history()] == [1, 2, 3]
 
 
+def test_shuffled_pairs_that_share_prompts_come_back_in_their_order(client, model):
+    """Three prompts of 40 tokens in micro-batches of 64: three pieces, none of whose sequences were neighbours."""
+    prompts, adapter = [each.tokens for each in batch(0, (40, 40, 40))], client.create_adapter(model, rank=2)
+    texts = [[*prompts[n // 2 % 3], n, 2 * n, 3 * n] for n in range(12)]
+    data = [Datum(tokens=text[:-1], targets=text[1:]) for text in texts]
+    train(adapter, batch(1))
+    oracle, original = ModelOracle(model, state(adapter), 1.0), AutoModelForCausalLM.from_pretrained(model)
+    result = adapter.train_step(data, "dpo", **dict(ADAM)).result()
+    logprobs = oracle.logprobs(data)
+    chosen, rejected = (logprobs - scores(original, data)).view(6, 2, -1).sum(2).T
+    (loss := -torch.nn.functional.logsigmoid(0.1 * (chosen - rejected)).sum()).backward()
+    torch.testing.assert_close(joined(result), logprobs, atol=1e-4, rtol=0)
+    assert (result.loss, result.grad_norm) == pytest.approx((loss.item(), oracle.step(ADAM)), rel=1e-4)
+    assert adapter.history()[-1].loss == pytest.approx(result.loss / 6)
+
+
 def test_exports_are_the_trained_model_and_the_reference_is_the_original(client, model, tmp_path):
     adapter, data = client.create_adapter(model, rank=4, init="pissa"), batch(0)
     train(adapter, data)

@@ -64,13 +64,21 @@ def targeting(targets, tokens=(1, 2), **inputs):
     return pass_body([datum(tokens, target_tokens=targets, **inputs)])
 
 
+def under_gspo(**inputs):
+    return pass_body([datum([1, 2], target_tokens=[2, 3], logprobs=[0, -1], advantages=[0, 1], **inputs)], "gspo")
+
+
 REFUSALS = {
-    "loss 'gspo' is not supported": pass_body([], "gspo"),
-    "loss 'stable_reinforce' is not supported": pass_body([], "stable_reinforce"),
+    "loss 'dpo' is not supported": pass_body([], "dpo"),
+    "loss 'stable_reinforce' is not supported. Set loss_fn": pass_body([], "stable_reinforce"),
     "'entropy' in loss_fn_config": pass_body([], "ppo", {"entropy": 1.0}),
     "cross_entropy has no setting beta": pass_body([], "cross_entropy", {"beta": 1.0}),
     "beta must be a number": pass_body([], "dro", {"beta": "high"}),
-    "Datum 0: 'sequence_ratio_mask' in loss_fn_inputs": targeting([1, 2], sequence_ratio_mask=[1, 1]),
+    "Datum 0: 'entropy' in loss_fn_inputs": targeting([1, 2], entropy=torch.ones(2)),
+    "cross_entropy does not use sequence_ratio_mask": targeting([1, 2], sequence_ratio_mask=[1, 1]),
+    "gspo needs sequence_ratio_mask": under_gspo(),
+    "zeros and ones": under_gspo(sequence_ratio_mask=[0.5, 1]),
+    "every token with an advantage": under_gspo(sequence_ratio_mask=[1, 0]),
     "target_tokens is required": pass_body([datum([1])]),
     "2 tokens but 1 targets": targeting([1]),
     "weights has the shape": targeting([1, 2], weights=[1.0]),

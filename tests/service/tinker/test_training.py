@@ -83,6 +83,14 @@ def test_rl_losses_and_a_custom_loss_have_the_textbooks_gradients(user):
         loss = formula(logprobs, (logprobs - sampled).exp()).sum()
         assert_close(passed.result().metrics["loss:sum"], loss)
         assert_close(stepped.result().metrics["grad_norm"], oracle.step(loss))
+    mask = (torch.arange(20) >= 8).float()
+    masked = [datum(tokens, target_tokens=targets, logprobs=sampled, advantages=gain * mask, sequence_ratio_mask=mask)]
+    passed, stepped = trainer.forward_backward(masked, "gspo", clip), trainer.optim_step(ADAM)
+    logprobs = logprobs_under(oracle.model, data)[8:]
+    ratio = (logprobs - sampled[8:]).mean().exp().detach() * (logprobs - logprobs.detach()).exp()
+    loss = -torch.minimum(ratio * gain[8:], ratio.clamp(0.9, 1.1) * gain[8:]).sum()
+    assert_close(passed.result().metrics["loss:sum"], loss)
+    assert_close(stepped.result().metrics["grad_norm"], oracle.step(loss))
     trainer.forward_backward_custom(data, lambda _, logprobs: (logprobs[0].var(), {})).result()
     trainer.optim_step(ADAM)
     oracle.step(logprobs_under(oracle.model, data).var())
@@ -130,7 +138,7 @@ def test_refusals_name_their_cause_and_leave_no_gap(user):
     """The pool `chat` would wait 30 seconds at a gap."""
     trainer = user.service.create_lora_training_client("chat", 2).result()
     refused = {
-        "gspo": trainer.forward_backward(batch(0, [1] * 1100), "gspo"),
+        "stable_reinforce": trainer.forward_backward(batch(0, [1] * 1100), "stable_reinforce"),
         "vocabulary ends": trainer.forward([datum([1], target_tokens=[999])], "cross_entropy"),
         "learning_rate": trainer.optim_step(tinker.AdamParams(learning_rate=-1)),
         "only optimizer is AdamW": trainer.optim_step(tinker.types.DimuonParams(learning_rate=1)),

@@ -10,8 +10,10 @@ from pissa_serve.service.records.entries import Gradient, Logged, Standing
 
 
 def columns(number, lengths):
-    """Each token is the request's number, by which the ranks know it."""
-    offsets, tokens = array("i", itertools.accumulate(lengths, initial=0)), array("i", [number]) * sum(lengths)
+    """Each sequence begins with the request's number, by which the ranks know it. No two go on alike."""
+    offsets, tokens = array("i", itertools.accumulate(lengths, initial=0)), array("i")
+    for index, length in enumerate(lengths):
+        tokens += array("i", [number]) + array("i", [index]) * (length - 1)
     return Columns(offsets=offsets.tobytes(), tokens=tokens.tobytes(), targets=tokens.tobytes())
 
 

@@ -1,0 +1,71 @@
+"""Which of a batch's sequences go through the base together, so that what they begin with is computed once. No torch.
+
+The coordinator cuts a request into pieces by this, and the ranks cut a piece into micro-batches.
+"""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from pissa_serve.actors.models.architecture import Architecture
+from pissa_serve.actors.models.description.mixers import DeltaNet
+from pissa_serve.actors.models.stage import Outline
+from pissa_serve.clients.schemas.columns import ITEM_BYTES, Columns
+from pissa_serve.clients.schemas.training import Loss
+
+WORTH_SHARING = 1 / 8
+"""Of a sequence. Attention is slower where sequences branch, which a few tokens in common would not make up for."""
+
+
+@dataclass
+class Bundle:
+    """Sequences that lie in one micro-batch. Each takes rows only for what follows the tokens that it shares."""
+
+    sequences: list[int] = field(default_factory=list)
+    shared: list[int] = field(default_factory=list)
+    """For each, how many of its first tokens are those of the one before it."""
+    rows: int = 0
+    longest: int = 0
+
+    def add(self, sequence: int, length: int, shared: int) -> None:
+        self.sequences.append(sequence)
+        self.shared.append(shared)
+        self.rows += length - shared
+        self.longest = max(self.longest, length)
+
+
+def can_branch(model: Outline) -> bool:
+    """Only our own attention lets sequences part ways. In other models, just those that are equal throughout share."""
+    return isinstance(model, Architecture) and not any(isinstance(x.mixer, DeltaNet) for x in model.decoder.layers)
+
+
+def bundle(columns: Columns, loss: Loss, budget: int, branching: bool) -> list[Bundle]:
+    """They depend on the batch alone. None needs more rows than `budget`, or than its longest sequence or its pair."""
+    starts, lengths = columns.starts, columns.lengths
+    texts = [columns.tokens[starts[n] * ITEM_BYTES : starts[n + 1] * ITEM_BYTES] for n in range(len(lengths))]
+    units = [range(first, first + loss.together) for first in range(0, len(texts), loss.together)]
+    bundles: list[Bundle] = []
+    previous = b""
+    for unit in sorted(units, key=lambda unit: texts[unit[0]]):  # which makes neighbours of those that begin alike
+        shared = []
+        for sequence in unit:
+            shared.append(_shared_tokens(previous, texts[sequence], branching))
+            previous = texts[sequence]
+        added, longest = sum(lengths[unit.start : unit.stop]) - sum(shared), max(lengths[unit.start : unit.stop])
+        if not shared[0] or bundles[-1].rows + added > max(budget, bundles[-1].longest, longest):
+            bundles.append(Bundle())
+            shared[0] = 0
+        for sequence, count in zip(unit, shared, strict=True):
+            bundles[-1].add(sequence, lengths[sequence], count)
+    return sorted(bundles, key=lambda each: each.sequences[0])
+
+
+def _shared_tokens(previous: bytes, text: bytes, branching: bool) -> int:
+    if text == previous:
+        return len(text) // ITEM_BYTES
+    least = ITEM_BYTES * max(1, int(WORTH_SHARING * len(text) / ITEM_BYTES))
+    if not branching or text[:least] != previous[:least]:
+        return 0
+    count = min(len(text), len(previous)) // ITEM_BYTES
+    differs = np.frombuffer(text, "<i4", count) != np.frombuffer(previous, "<i4", count)
+    return int(differs.argmax()) if differs.any() else count
