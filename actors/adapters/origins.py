@@ -73,6 +73,7 @@ def from_checkpoint(layout: FlatLayout, reader: CheckpointReader, optimizer: boo
     tensors: Tensors = {kind: filled(layout, functools.partial(reader.read, kind=kind)) for kind in kinds}
     if index.start_is_weight:
         tensors["start"] = tensors["weight"].clone()
-    if optimizer:
-        tensors["step"] = torch.tensor(float(index.step))
+    step = index.step if optimizer else 0
+    tensors["step"] = torch.tensor(float(step))
+    tensors["earlier_steps"] = torch.tensor(float(min(index.earlier_steps + index.step - step, 2**24)))
     return tensors

@@ -40,7 +40,8 @@ class Saver:
         """
         if location in self._writing:
             raise ConflictError(f"A checkpoint is already being written to {location}.")
-        store, spec, step = together(lambda: open_store(location)), adapter.spec, int(adapter.tensors["step"])
+        store, spec = together(lambda: open_store(location)), adapter.spec
+        step, earlier_steps = torch.stack((adapter.tensors["step"], adapter.tensors["earlier_steps"])).int().tolist()
         wanted = get_args(Kind) if optimizer else ("weight", "start")
         kinds = tuple(kind for kind in wanted if kind in adapter.tensors)
 
@@ -54,7 +55,13 @@ class Saver:
                 return
             shards = {name: shard for part in from_all_ranks(own) for name, shard in part.items()}
             index = CheckpointIndex(
-                base=self._base, settings=spec.settings, init=spec.init, step=step, kinds=kinds, shards=shards
+                base=self._base,
+                settings=spec.settings,
+                init=spec.init,
+                step=step,
+                earlier_steps=earlier_steps,
+                kinds=kinds,
+                shards=shards,
             )
 
             def write() -> CheckpointIndex:

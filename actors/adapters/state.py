@@ -25,7 +25,7 @@ def inventory(spec: AdapterSpec, size: int, frozen: bool) -> dict[str, tuple[int
     """The name and shape of every tensor that an adapter always has. All are fp32. A frozen one has only its terms."""
     if frozen:
         return {"weight": (spec.terms, size)}
-    return {**dict.fromkeys(spec.kinds, (size,)), "step": ()}
+    return {**dict.fromkeys(spec.kinds, (size,)), "step": (), "earlier_steps": ()}
 
 
 def buffer_bytes(spec: AdapterSpec, size: int, frozen: bool) -> list[int]:

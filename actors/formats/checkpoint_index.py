@@ -39,6 +39,9 @@ class CheckpointIndex(Answer):
     settings: LoraSettings
     init: Init
     step: int = Field(ge=0, le=2**24, description="Optimizer steps taken, as far as Adam's fp32 counter goes.")
+    earlier_steps: int = Field(
+        0, ge=0, le=2**24, description="Steps that shaped the weights before that counter began at 0."
+    )
     kinds: tuple[Kind, ...] = Field(description="The tensors stored for each factor.")
     start_is_weight: bool = Field(False, description="PiSSA's starting factors equal the weights and are not stored.")
     shards: dict[ShardName, ShardFile]
