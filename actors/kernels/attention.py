@@ -2,8 +2,8 @@
 
 Queries are [rows, heads, head size], and keys and values [rows, key-value heads, head size], already rotated. A
 `window` is how many positions a token sees, itself included. `sinks` is an fp32 score for each head, which joins the
-softmax and has no value. No product ever spans two sequences or trees, so a NaN in one cannot reach another through a masked
-score.
+softmax and has no value. No product ever spans two sequences or trees, so a NaN in one cannot reach another through
+a masked score.
 """
 
 from torch import Tensor
