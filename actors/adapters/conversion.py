@@ -27,7 +27,7 @@ from pissa_serve.actors.pissa.claim import WORK, Claim
 from pissa_serve.actors.pissa.destination import read_manifest
 from pissa_serve.actors.pissa.plan import ADAPTER_KEY, CHECKPOINT, RESIDUAL
 from pissa_serve.actors.storage.store import ObjectStore, open_store
-from pissa_serve.clients.errors import ArtifactError, ConflictError, ModelError
+from pissa_serve.clients.errors import ArtifactError, ConflictError, ModelError, PissaError
 from pissa_serve.clients.schemas.lora import LoraSettings
 from pissa_serve.clients.schemas.manifest import Manifest, SourceRecord
 
@@ -138,7 +138,10 @@ def _check_named_residual(adapter: PeftAdapter, manifest: Manifest) -> None:
     folder, _, last = adapter.config.base_name.rstrip("/").rpartition("/")
     if last != RESIDUAL or not folder.startswith("/"):
         return
-    named = read_manifest(open_store(folder))
+    try:
+        named = read_manifest(open_store(folder))
+    except PissaError:  # it is only a name
+        return
     if named and named.files.get(ADAPTER_KEY) != manifest.files.get(ADAPTER_KEY):
         raise not_from(
             "this artifact",

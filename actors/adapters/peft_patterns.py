@@ -12,7 +12,7 @@ from pissa_serve.clients.errors import ArtifactError
 MAX_PATTERNS = 100_000
 MAX_LENGTH = 2000
 MAX_REPEATS = 1000
-"""Of a pattern's counts, such as {3}, multiplied. Compiling writes them out, and has no timeout."""
+"""Compiling writes a repeat's least count out, and has no timeout."""
 MAX_SECONDS = 5.0
 """Of CPU time, for all the patterns of one option and all modules together."""
 _PLAIN_NAME = re.compile(r"(\w|\\\.)+", re.ASCII)
@@ -26,6 +26,7 @@ class Patterns:
             raise ArtifactError(f"The adapter's {option} has {len(values):,} entries. The limit is {MAX_PATTERNS:,}.")
         self._option, self._by_pattern, self._default = option, values, default
         self._values, self._seconds = list(values.values()), 0.0
+        self._matched: dict[str, float] = {}
         # Exports list many plain names, which are looked up. Both are kept with their places in the order.
         self._names: dict[str, int] = {}
         self._expressions: list[tuple[int, str, regex.Pattern[str]]] = []
@@ -38,6 +39,11 @@ class Patterns:
                 self._spend(began, pattern)
 
     def value(self, module: str) -> float:
+        if module not in self._matched:  # every expert asks for its fused parameter
+            self._matched[module] = self._first_match(module)
+        return self._matched[module]
+
+    def _first_match(self, module: str) -> float:
         parts, none = module.split("."), len(self._values)
         first = min(self._names.get(".".join(parts[start:]), none) for start in range(len(parts)))
         for place, pattern, expression in self._expressions:
@@ -49,8 +55,7 @@ class Patterns:
         if len(pattern) > MAX_LENGTH:
             raise self._refusal(pattern, f"is longer than {MAX_LENGTH:,} characters")
         # Verbose mode could hide a count from this check.
-        counts = (int(count) or 1 for count in re.findall(r"\{(\d+)", pattern))
-        if math.prod(counts) > MAX_REPEATS or re.search(r"\(\?[a-zA-Z]*x", pattern):
+        if _copies(pattern) > MAX_REPEATS or re.search(r"\(\?[a-zA-Z]*x", pattern):
             raise self._refusal(pattern, f"is verbose, or repeats more than {MAX_REPEATS:,} times")
         whole = rf"(.*\.)?({pattern})$"
         try:
@@ -78,3 +83,9 @@ class Patterns:
 
     def _refusal(self, pattern: str, why: str) -> ArtifactError:
         return ArtifactError(f"The pattern {pattern[:100]!r} in the adapter's {self._option} {why}.")
+
+
+def _copies(pattern: str) -> int:
+    """At most so often is any part compiled: as if all repeated groups were nested, around the largest count."""
+    groups = (int(least or 1) + 1 for least in re.findall(r"\)(?:\+|\{(\d+))", pattern))
+    return math.prod(groups) * max([1, *map(int, re.findall(r"(?<!\))\{(\d+)", pattern))])

@@ -87,6 +87,7 @@ def test_patterns_match_as_in_peft(patterns):
     [
         (r"(\w|\w|.)*(?=!)", "still being matched"),
         ("((a{999}){999}){999}", "repeats more than"),
+        ("(" * 40 + "a" + ")+" * 40, "repeats more than"),
         ("(?x: a{ 999999999 })", "verbose"),
         ("*_proj", "no regular expression"),
         ("(" * 900 + ")" * 900, "no regular expression"),
