@@ -16,7 +16,14 @@ from triton.backends.compiler import GPUTarget
 
 from pissa_serve.actors.kernels.branches import Branches
 from pissa_serve.actors.kernels.factors import A, FactorTable, site_places
-from pissa_serve.actors.kernels.gpu import experts, grouped, packed_attention, paged_attention, scan
+from pissa_serve.actors.kernels.gpu import (
+    continued_attention,
+    experts,
+    grouped,
+    packed_attention,
+    paged_attention,
+    scan,
+)
 from pissa_serve.actors.kernels.pages import Pages
 from pissa_serve.actors.kernels.row_groups import RowGroups
 
@@ -42,6 +49,7 @@ def launch_all(base, adapters, head_size):
     packed_attention.attend(query, key, value, groups, None, 0.1, sinks)
     branches = Branches(torch.zeros(512, dtype=torch.int32), torch.zeros(512, dtype=torch.int64))
     packed_attention.attend(query, key, value, groups, None, 0.1, None, branches).sum().backward()
+    continued_attention.attend(query, key, value, groups, groups, None, 0.1, sinks)
     pages = Pages(torch.zeros(32, dtype=torch.int32), torch.zeros(512, 4, dtype=torch.int32))
     paged_attention.attend(query, key, value, pages, None, 0.1)
     paged_attention.attend(query, key, value, pages, None, 0.1, sinks)
