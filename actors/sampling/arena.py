@@ -23,7 +23,7 @@ class Arena:
 
     def __init__(self, stage: Stage, blocks: int) -> None:
         place, device = stage.groups.place, stage.groups.device
-        self._fixed, self._most = device.type == "cuda", blocks
+        self.fixed, self._most = device.type == "cuda", blocks
         self._most_states = 1 + blocks // (1 + state_blocks(stage))
         self.blocks = self._states = 0
         self.keys_and_values: dict[int, list[Tensor]] = {}
@@ -42,21 +42,26 @@ class Arena:
     def hold(self, blocks: int) -> None:
         """Make sure that the first so many blocks exist."""
         if blocks > self.blocks:
-            self.blocks = self._most if self._fixed else min(self._most, 2 * blocks)
+            self.blocks = self._most if self.fixed else min(self._most, 2 * blocks)
             _resize(self.keys_and_values, self.blocks * BLOCK_TOKENS)
 
     def hold_states(self, states: int) -> None:
         if self.states and states > self._states:
-            self._states = max(states, self._most_states if self._fixed else min(self._most_states, 2 * states))
+            self._states = max(states, self._most_states if self.fixed else min(self._most_states, 2 * states))
             _resize(self.states, self._states)
             for tensor in itertools.chain(*self.states.values()):
                 tensor[SCRATCH_STATE] = 0  # padding rows read it, and are then routed to experts
 
     def idle(self) -> None:
-        if not self._fixed:
+        if not self.fixed:
             self.blocks = self._states = 0
             _resize(self.keys_and_values, 0)
             _resize(self.states, 0)
+
+    def copy(self, sources: Tensor, targets: Tensor) -> None:
+        """The keys and values in some slots, to others."""
+        for tensor in itertools.chain(*self.keys_and_values.values()):
+            tensor.index_copy_(0, targets, tensor.index_select(0, sources))
 
     def write(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Store each row in its slot, and give all the layer's keys and values."""

@@ -1,6 +1,7 @@
 """The inputs of the sampler's two passes, for one replica."""
 
 import dataclasses
+import itertools
 from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,16 +10,17 @@ import torch
 from torch import Tensor
 
 from pissa_serve.actors.kernels.pages import BLOCK_TOKENS, Pages, padded_rows, slots_of
+from pissa_serve.actors.kernels.row_groups import RowGroups
 from pissa_serve.actors.models.batch import Adapt, Batch, PackedAttention, pack, rows_by_owner
 from pissa_serve.actors.models.megatron.process_groups import Groups
 from pissa_serve.actors.sampling.arena import Arena
-from pissa_serve.actors.sampling.contexts import Decode, Prefill
+from pissa_serve.actors.sampling.contexts import ContinuedPrefill, Decode, Prefill
 from pissa_serve.actors.sampling.generation import Continuation, Generation
 from pissa_serve.actors.sampling.schedule import SCRATCH_BLOCK, SCRATCH_STATE
 
 Row = tuple[Generation, Continuation]
 Fill = tuple[Generation, Continuation | None]
-"""A prompt to compute, alone or with a sample that is resuming."""
+"""The next piece of a prompt to compute, or a whole prompt with a sample that is resuming."""
 
 _SCRATCH_SLOT = SCRATCH_BLOCK * BLOCK_TOKENS
 
@@ -26,7 +28,8 @@ _SCRATCH_SLOT = SCRATCH_BLOCK * BLOCK_TOKENS
 def fill_tokens(fill: Fill) -> list[int]:
     """A sample's newest token is left to the next decoding step."""
     generation, sample = fill
-    return [*generation.request.prompt, *(sample.tokens[:-1] if sample else ())]
+    piece = generation.piece
+    return generation.request.prompt[piece.start : piece.stop] + (sample.tokens[:-1] if sample else [])
 
 
 @dataclass(frozen=True)
@@ -40,18 +43,27 @@ class Batches:
     adapt: Adapt | None
 
     def prefill(self, fills: Sequence[Fill]) -> Batch:
+        """Either all of them begin at their prompt's first token, or none does."""
         sequences = [(self.owner_of[fill[0]], fill_tokens(fill)) for fill in fills]
         multiple, device = self.groups.tp.size(), self.groups.device
         batch = pack(sequences, owners=self.owners, multiple=multiple, device=device, adapt=self.adapt)
         slots = [slot for fill in fills for slot in _fill_slots(fill)]
-        slots += [_SCRATCH_SLOT] * (len(batch.tokens) - len(slots))
+        padding = [_SCRATCH_SLOT] * (len(batch.tokens) - len(slots))
+        slots += padding
         packed = batch.attention
         assert isinstance(packed, PackedAttention)
         states = [(sample.held if sample else generation.prompt).state for generation, sample in fills]
         states += [SCRATCH_STATE] * (len(packed.sequences.ends) - len(states))
         self.arena.hold_states(max(states) + 1)
         places = self.put(slots + states).split([len(slots), len(states)])
-        return dataclasses.replace(batch, attention=Prefill(self.arena, places[0], places[1], packed))
+        if not any(generation.piece.start for generation, _ in fills):
+            return dataclasses.replace(batch, attention=Prefill(self.arena, places[0], places[1], packed))
+        seen = [slots_of(generation.prompt.blocks, generation.piece.stop) for generation, _ in fills]
+        seen += [padding] if padding else []
+        prompts, all_seen = RowGroups.of_sizes(map(len, seen), device), self.put(list(itertools.chain(*seen)))
+        context = ContinuedPrefill(self.arena, places[0], places[1], packed, all_seen, prompts)
+        positions = [position for generation, _ in fills for position in generation.piece] + [0] * len(padding)
+        return dataclasses.replace(batch, positions=self.put(positions), attention=context)
 
     def decode(self, rows: Sequence[Row]) -> Batch:
         """On a GPU, every tensor's shape depends only on the padded number of rows and on the number of owners."""
@@ -91,7 +103,7 @@ class Batches:
 def _fill_slots(fill: Fill) -> list[int]:
     """A resuming sample computes its prompt again only to attend to it."""
     generation, sample = fill
-    prompt = len(generation.request.prompt)
+    piece = generation.piece
     if sample is None:
-        return slots_of(generation.prompt.blocks, prompt)
-    return [_SCRATCH_SLOT] * prompt + slots_of(sample.held.blocks, len(sample.tokens) - 1)
+        return slots_of(generation.prompt.blocks, piece.stop)[piece.start :]
+    return [_SCRATCH_SLOT] * len(piece) + slots_of(sample.held.blocks, len(sample.tokens) - 1)

@@ -11,6 +11,7 @@ from pissa_serve.actors.kernels.row_groups import RowGroups
 from pissa_serve.actors.models.batch import Adapt, rows_by_owner
 from pissa_serve.actors.sampling.batches import Fill, Row
 from pissa_serve.actors.sampling.generation import Generation
+from pissa_serve.actors.sampling.reuse import Reuse
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,8 @@ class SampleCache(Protocol):
 
     capacity: int
     """Each replica's blocks."""
+    reuse: Reuse | None
+    """None: a prompt cannot go on from cached tokens, so each is computed whole, in one pass."""
 
     def reset(self) -> None:
         """Called before the first request, and whenever none is left."""

@@ -17,6 +17,7 @@ from pissa_serve.actors.sampling.batches import Fill, Row, fill_tokens
 from pissa_serve.actors.sampling.cache import Owners, ReadyPass
 from pissa_serve.actors.sampling.generation import Continuation, Generation
 from pissa_serve.actors.sampling.reserving import ReservingSchedule
+from pissa_serve.actors.sampling.reuse import Reuse
 
 LENGTH_STEP = 64
 """Lengths are compared as if they were so much longer, so that short samples step together."""
@@ -34,6 +35,7 @@ class CohortCache:
 
     def __init__(self, stage: WholeStage, cache_tokens: int) -> None:
         self._stage, self.capacity = stage, blocks_for(cache_tokens)
+        self.reuse: Reuse | None = None
         self._homes: dict[Continuation, tuple[_Cohort, int]] = {}
         """Each cached sample's cohort, and its row there."""
 

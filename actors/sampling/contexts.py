@@ -1,4 +1,4 @@
-"""How the tokens of the sampler's two passes see earlier ones, and what they leave in the cache."""
+"""How the tokens of the sampler's passes see earlier ones, and what they leave in the cache."""
 
 from dataclasses import dataclass
 
@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from pissa_serve.actors.kernels.attention import attend_paged
+from pissa_serve.actors.kernels.continued_attention import attend_continued
 from pissa_serve.actors.kernels.convolution import last_rows
 from pissa_serve.actors.kernels.delta_rule import DeltaTokens, delta_rule_and_states, delta_step_
 from pissa_serve.actors.kernels.pages import Pages
+from pissa_serve.actors.kernels.row_groups import RowGroups
 from pissa_serve.actors.models.batch import PackedAttention, Scoring
 from pissa_serve.actors.sampling.arena import Arena
 
@@ -37,6 +39,20 @@ class Prefill:
         output, matrices = delta_rule_and_states(tokens, self.packed.chunks)
         self.arena.states[layer][1].index_copy_(0, self.states, matrices)
         return output
+
+
+@dataclass(frozen=True)
+class ContinuedPrefill(Prefill):
+    """Pieces of prompts whose earlier tokens are in the cache. Not for a model with recurrent states."""
+
+    seen: Tensor
+    """The slots of each prompt up to its piece's end."""
+    prompts: RowGroups
+    """Groups those."""
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: int, scoring: Scoring) -> Tensor:
+        keys, values = (each.index_select(0, self.seen) for each in self.arena.write(layer, self.slots, key, value))
+        return attend_continued(query, keys, values, self.packed.sequences, self.prompts, *scoring)
 
 
 @dataclass(frozen=True)

@@ -23,9 +23,10 @@ class SampleDraft(NamedTuple):
 class Draft(NamedTuple):
     samples: dict[int, SampleDraft]
     """By number, those that have got further than was heard."""
-    prompt_logprobs: list[float | None] | None
-    prompt_top_logprobs: list[Likeliest] | None
-    """Both only if nothing has been heard."""
+    prompt_logprobs: list[float | None] | None = None
+    prompt_top_logprobs: list[Likeliest] | None = None
+    cached_tokens: int = 0
+    """These three only if nothing has been heard."""
 
 
 class _Sample(Protocol):
@@ -48,6 +49,8 @@ class Sampled(Protocol):
     def prompt_logprobs(self) -> list[float | None] | None: ...
     @property
     def prompt_top_logprobs(self) -> list[Likeliest] | None: ...
+    @property
+    def cached_tokens(self) -> int: ...
 
 
 def checksum(tokens: Sequence[int], earlier: int = 0) -> int:
@@ -68,5 +71,5 @@ def draft(sampled: Sampled, heard: Heard, whole: bool = False) -> Draft:
         if whole or len(sample.tokens) > count
     }
     if any(heard):
-        return Draft(samples, None, None)
-    return Draft(samples, sampled.prompt_logprobs, sampled.prompt_top_logprobs)
+        return Draft(samples)
+    return Draft(samples, sampled.prompt_logprobs, sampled.prompt_top_logprobs, sampled.cached_tokens)

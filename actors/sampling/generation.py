@@ -8,6 +8,7 @@ from typing import Literal
 
 from pissa_serve.actors.kernels.pages import blocks_for
 from pissa_serve.actors.sampling.orders import SampleWork
+from pissa_serve.actors.sampling.prefixes import Owner
 from pissa_serve.clients.errors import InvalidRequestError, PissaError
 from pissa_serve.clients.schemas.sampling import Likeliest, Sample, SampleRequest, SampleResult
 
@@ -51,12 +52,28 @@ class Generation:
         self.samples = [Continuation(number) for number in range(work.request.num_samples)]
         self.prompt_logprobs: list[float | None] | None = [None] if work.request.prompt_logprobs else None
         self.prompt_top_logprobs: list[Likeliest] | None = [[]] if work.request.prompt_top_logprobs else None
+        self.piece_tokens = len(work.request.prompt)
+        """The most of its prompt that one pass computes."""
+        self.owner: Owner | None = None
+        """Set if it may use and leave prefixes."""
+        self.cached_tokens = 0
         self.error: PissaError | None = None
 
     @property
     def fresh(self) -> bool:
-        """Whether it has no tokens yet. The prompt's pass gives every sample its first."""
+        """Whether it has no tokens yet. The prompt's last pass gives every sample its first."""
         return not self.samples[0].tokens
+
+    @property
+    def piece(self) -> range:
+        """The positions of the prompt that are computed next. After a pause among its samples, that is all of them."""
+        start, length = self.prompt.cached, len(self.request.prompt)
+        return range(start, min(length, start + self.piece_tokens)) if self.fresh else range(length)
+
+    @property
+    def predicted(self) -> list[int]:
+        """The tokens of the prompt that follow those of `piece`."""
+        return self.request.prompt[self.piece.start + 1 : self.piece.stop + 1]
 
     @property
     def scores_prompt(self) -> bool:
@@ -86,12 +103,12 @@ class Generation:
         sample.stopped = self._stops(self.request, sample.tokens)
         sample.done = sample.stopped or len(sample.tokens) == self.max_tokens
 
-    def score(self, logprob: float, likeliest: Likeliest) -> None:
-        """The prompt's next token."""
+    def score(self, rows: Sequence[tuple[int, float, Likeliest]]) -> None:
+        """Those of `predicted`. A prompt that was paused midway is scored again."""
         if self.prompt_logprobs:
-            self.prompt_logprobs.append(logprob)
+            self.prompt_logprobs[self.piece.start + 1 :] = [logprob for _, logprob, _ in rows]
         if self.prompt_top_logprobs:
-            self.prompt_top_logprobs.append(likeliest)
+            self.prompt_top_logprobs[self.piece.start + 1 :] = [likeliest for _, _, likeliest in rows]
 
     def outcome(self) -> SampleResult | PissaError:
         """Once nothing is unfinished."""
@@ -107,5 +124,8 @@ class Generation:
             for each in self.samples
         ]
         return SampleResult(
-            samples=samples, prompt_logprobs=self.prompt_logprobs, prompt_top_logprobs=self.prompt_top_logprobs
+            samples=samples,
+            prompt_logprobs=self.prompt_logprobs,
+            prompt_top_logprobs=self.prompt_top_logprobs,
+            cached_tokens=self.cached_tokens,
         )

@@ -27,6 +27,8 @@ class SampleWork:
     request: SampleRequest
     seed: int
     """The request's own, or the one drawn for it."""
+    tenant: str | None = None
+    """Whose requests it may share prefixes with. None: with none."""
 
 
 def sample_length(request: SampleRequest, vocab_size: int, max_sequence_tokens: int, cache_tokens: int | None) -> int:

@@ -12,7 +12,11 @@ from pissa_serve.actors.sampling.arena import Arena, state_blocks
 from pissa_serve.actors.sampling.batches import Batches, Fill, Row
 from pissa_serve.actors.sampling.cache import Owners, ReadyPass
 from pissa_serve.actors.sampling.generation import Generation
+from pissa_serve.actors.sampling.reuse import Reuse
 from pissa_serve.actors.sampling.schedule import Blocks, Schedule
+
+KEPT_SHARE_ON_CPUS = 0.25
+"""A CPU's memory is not the rank's own. Prefixes get so much of the cache, and an idle rank at most twice that."""
 
 
 class PagedCache:
@@ -21,9 +25,17 @@ class PagedCache:
         # A prompt and a sample each have a state, and end in a block that is partly empty.
         self.capacity = blocks_for(cache_tokens) + 1 + 2 * self._state_blocks
         self._arena = Arena(stage, self.capacity + 1)
+        self._most_kept = self.capacity if self._arena.fixed else int(KEPT_SHARE_ON_CPUS * self.capacity)
+        self._blocks: list[Blocks] = []
+        # A recurrent state exists only for a sequence's end, and the delta rule's passes start from none.
+        self.reuse = None if self._state_blocks else Reuse(stage.groups, self._arena, self._blocks)
 
     def reset(self) -> None:
-        self._blocks = [Blocks(self._state_blocks) for _ in range(self._stage.groups.dp.size())]
+        kept = any(blocks.prefixes.blocks for blocks in self._blocks)
+        if kept and all(blocks.ever_used <= 2 * self._most_kept + 1 for blocks in self._blocks):
+            return
+        replicas = range(self._stage.groups.dp.size())
+        self._blocks[:] = [Blocks(self._state_blocks, self.capacity, self._most_kept) for _ in replicas]
         self._arena.idle()
 
     def new_schedule(self, replica: int, capacity: int, max_rows: int) -> Schedule:

@@ -13,6 +13,7 @@ from pissa_serve.actors.sampling.cache import Owners, SampleCache, Scheduler
 from pissa_serve.actors.sampling.drafts import Draft, Heard, draft
 from pissa_serve.actors.sampling.generation import Generation
 from pissa_serve.actors.sampling.orders import SamplerSettings, SampleWork, sample_length
+from pissa_serve.actors.sampling.prefixes import Owner
 from pissa_serve.actors.sampling.steps import Stepper
 from pissa_serve.actors.sampling.stopping import StopRules
 from pissa_serve.clients.errors import JobCancelledError, PissaError
@@ -20,6 +21,8 @@ from pissa_serve.clients.schemas.sampling import SampleResult
 
 MIN_ROWS = 1024
 """So many samples may run at once on a replica, or as many as a micro-batch has tokens if that is more."""
+TOKENS_OF_A_SAMPLE = 256
+"""A request goes to a replica with one more sample to run, if that spares computing so many tokens of its prompt."""
 
 
 class SamplingEngine:
@@ -62,6 +65,11 @@ class SamplingEngine:
             self._reset()
         return ended
 
+    def forget(self, sampler: str) -> None:
+        """Its name may come to stand for other weights."""
+        if self._cache.reuse:
+            self._cache.reuse.forget(sampler)
+
     def peek(self, heard: Mapping[str, Heard]) -> dict[str, Draft]:
         """The news of those unfinished requests that have any."""
         drafts = {g.work.id: draft(g, heard[g.work.id]) for g in self._generations if g.work.id in heard}
@@ -81,8 +89,16 @@ class SamplingEngine:
         loads: Counter[int] = Counter()
         for generation in self._generations if settings.mixing else ():
             loads[generation.replica] += len(generation.unfinished)
-        replica = min(range(len(self._shared)), key=loads.__getitem__)
-        self._generations.append(Generation(work, length, replica, self._stops.ends))
+        reuse, owner = self._cache.reuse, self._owner(work)
+        known = reuse.known(owner, work.request.prompt) if reuse and owner else [0] * len(self._shared)
+        replica = min(range(len(known)), key=lambda each: TOKENS_OF_A_SAMPLE * loads[each] - known[each])
+        self._generations.append(generation := Generation(work, length, replica, self._stops.ends))
+        if reuse:
+            generation.piece_tokens = settings.micro_batch_tokens
+
+    def _owner(self, work: SampleWork) -> Owner | None:
+        """Without mixing a result must repeat bit for bit, whatever ran before it."""
+        return Owner(work.tenant, work.sampler) if work.tenant and self._cache.reuse and self._settings.mixing else None
 
     def _admit(self) -> None:
         """Without mixing a request waits for all the room that it could use, so that no other can pause its samples."""
@@ -115,27 +131,37 @@ class SamplingEngine:
         owner_of = {generation: owners[adapter] for generation, adapter in adapters.items()}
         stepper = Stepper(self._stage, self._cache, Owners(owner_of, len(owners), adapt))
         generations = list(adapters)
+        for generation in (each for each, adapter in adapters.items() if adapter is None or adapter.frozen):
+            generation.owner = self._owner(generation.work)
         for _ in range(steps):
             for schedule in dict.fromkeys(self._schedule_of[generation] for generation in generations):
                 schedule.start()
-            self._prefill(stepper, generations)
+            filled = self._prefill(stepper, generations)
             generations = [generation for generation in generations if self._release(generation)]
             for generation in generations:
                 self._schedule_of[generation].grow(generation)
-            if not (rows := [(generation, sample) for generation in generations for sample in generation.running]):
+            if rows := [(each, sample) for each in generations if not each.fresh for sample in each.running]:
+                stepper.decode(rows)
+            elif not filled:
                 return
-            stepper.decode(rows)
             generations = [generation for generation in generations if self._release(generation)]
 
-    def _prefill(self, stepper: Stepper, generations: Sequence[Generation]) -> None:
+    def _prefill(self, stepper: Stepper, generations: Sequence[Generation]) -> bool:
+        """One piece of each unfinished prompt, and all that resuming samples need. Whether there was any."""
+        if self._cache.reuse:
+            self._cache.reuse.begin(g for g in generations if g.fresh and g.running and not g.prompt.cached)
         fills: list[Fill] = []
         for generation in generations:
-            if (running := generation.running) and not generation.prompt.cached:
+            if (running := generation.running) and generation.prompt.cached < len(generation.request.prompt):
                 fills.append((generation, None))
             fills += [(generation, sample) for sample in running if sample.held.cached < len(sample.tokens) - 1]
         sizes = [len(fill_tokens(each)) for each in fills]
-        for indices in fill(range(len(fills)), sizes, self._settings.micro_batch_tokens):
-            stepper.prefill([fills[index] for index in indices])
+        beginning = [index for index, (generation, _) in enumerate(fills) if not generation.piece.start]
+        continued = [index for index, (generation, _) in enumerate(fills) if generation.piece.start]
+        for kind in (beginning, continued):
+            for indices in fill(kind, sizes, self._settings.micro_batch_tokens):
+                stepper.prefill([fills[index] for index in indices])
+        return bool(fills)
 
     def _release(self, generation: Generation) -> bool:
         """Free what it no longer needs. Whether it goes on."""

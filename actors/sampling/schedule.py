@@ -1,10 +1,12 @@
 """Which samples hold blocks of the cache. No torch: every rank works this out alike, for all replicas."""
 
+from array import array
 from collections import Counter, deque
 from collections.abc import Iterable
 
 from pissa_serve.actors.kernels.pages import blocks_for
 from pissa_serve.actors.sampling.generation import Continuation, Generation, Held
+from pissa_serve.actors.sampling.prefixes import Owner, Prefix, Prefixes
 
 SCRATCH_BLOCK = 0
 """Nobody holds it. Rows whose keys are not wanted, such as padding, are written there."""
@@ -33,9 +35,16 @@ class _Numbers:
 class Blocks(_Numbers):
     """A replica's blocks and states. Whoever holds blocks has a state, and is charged `state_blocks` more for it."""
 
-    def __init__(self, state_blocks: int = 0) -> None:
+    def __init__(self, state_blocks: int = 0, capacity: int = 0, most_kept: int = 0) -> None:
+        """Of its `capacity`, prefixes may lie in `most_kept` blocks. Those count as free, and are taken last."""
         super().__init__()
         self.state_blocks, self.states = state_blocks, _Numbers()
+        self._capacity, self.prefixes = capacity, Prefixes(most_kept)
+
+    def take(self) -> int:
+        if not self._free and self.ever_used > self._capacity and self.prefixes.blocks:
+            self.give_back(self.prefixes.drop_oldest())
+        return super().take()
 
 
 class Schedule:
@@ -88,6 +97,8 @@ class Schedule:
 
     def release(self, generation: Generation) -> None:
         """Take back the blocks of its samples that have ended, and its prompt's with the last."""
+        if generation.owner and generation.prompt.cached and not generation.unfinished:
+            self._keep(generation, generation.owner)
         for sample in generation.samples:
             if sample.held.blocks and (sample.done or generation.error):
                 self._empty(generation, sample.held)
@@ -95,6 +106,15 @@ class Schedule:
             self._empty(generation, generation.prompt)
             self.generations.remove(generation)
             del self._held[generation]
+
+    def _keep(self, generation: Generation, owner: Owner) -> None:
+        """Leave what has been computed of its prompt, and of one of the samples that ended last."""
+        prompt, sample = generation.prompt, max(generation.samples, key=lambda sample: sample.held.cached)
+        tokens = array("i", generation.request.prompt[: prompt.cached] + sample.tokens[: sample.held.cached])
+        prefix = Prefix(owner, tokens, prompt.cached, prompt.blocks[:], sample.held.blocks[:])
+        for held in (prompt, sample.held):
+            self._empty(generation, held, kept=True)
+        self._blocks.give_back(self._blocks.prefixes.keep(prefix))
 
     def _make_way(self, generation: Generation, sample: Continuation) -> bool:
         """Find room for its one sample at the cost of those who hold more, so that it need not wait for them to end."""
@@ -140,10 +160,10 @@ class Schedule:
         self._held[generation] += charge
         self.free -= charge
 
-    def _empty(self, generation: Generation, held: Held) -> None:
+    def _empty(self, generation: Generation, held: Held, kept: bool = False) -> None:
         if not held.blocks:
             return
-        self._blocks.give_back(held.blocks)
+        self._blocks.give_back(() if kept else held.blocks)
         self._blocks.states.give_back([held.state])
         charge = len(held.blocks) + self._blocks.state_blocks
         self._held[generation] -= charge

@@ -27,23 +27,22 @@ class Stepper:
 
     @torch.no_grad()
     def prefill(self, fills: Sequence[Fill]) -> None:
-        """Cache these tokens, and give fresh generations their first."""
+        """Cache these tokens. A prompt's last piece gives its samples their first."""
         mine = [fill for fill in fills if fill[0].replica == self.stage.groups.place.dp]
-        fresh = [generation for generation, _ in fills if generation.fresh]
-        prompts, start = {}, 0
+        rows, start = {}, 0
         for fill in mine:
             stop = start + len(fill_tokens(fill))
             if fill[0].fresh:
-                prompts[fill[0]] = range(start, stop)
+                rows[fill[0]] = range(start, stop)
             start = stop
 
         hidden = self.cache.prefill(mine, self.owners).run()
-        for generation, sample in fills:
-            generation.prompt.cached = len(generation.request.prompt)
+        ends = [generation.piece.stop for generation, _ in fills]
+        self._read([generation for generation, _ in fills if generation.fresh], hidden, rows)
+        for (generation, sample), end in zip(fills, ends, strict=True):
+            generation.prompt.cached = end
             if sample:
                 sample.held.cached = len(sample.tokens) - 1
-        if fresh:
-            self._begin(fresh, hidden, prompts)
 
     @torch.no_grad()
     def decode(self, rows: Sequence[Row]) -> None:
@@ -69,40 +68,41 @@ class Stepper:
         owners = self.owners.of_rows({g: len(g.samples) for g in prompts}, self.stage.groups.device)
         return score_picks(self.stage, last, owners, self.owners.adapt, self._choices(rows).choose, alternatives)
 
-    def _prompt_scores(self, hidden: Tensor, prompts: Mapping[Generation, range], alternatives: int) -> Tensor:
-        """A scored row for each of their tokens but the first."""
-        stage, adapt = self.stage, self.owners.adapt
-        earlier = hidden[self._put([row for span in prompts.values() for row in span[:-1]])]
-        targets = self._put([token for generation in prompts for token in generation.request.prompt[1:]])
-        owners = self.owners.of_rows({g: len(span) - 1 for g, span in prompts.items()}, stage.groups.device)
-        if alternatives and len(targets):
+    def _prompt_scores(self, hidden: Tensor, pieces: Mapping[Generation, range], alternatives: int) -> Tensor:
+        """A scored row for each token that these pieces predict."""
+        stage, adapt, counts = self.stage, self.owners.adapt, {g: len(g.predicted) for g in pieces}
+        earlier = hidden[self._put([row for generation, rows in pieces.items() for row in rows[: counts[generation]]])]
+        targets = self._put([token for generation in pieces for token in generation.predicted])
+        owners = self.owners.of_rows(counts, stage.groups.device)
+        if alternatives:
             return score_picks(stage, earlier, owners, adapt, lambda _, rows: targets[rows], alternatives)
         logprobs = score_rows(stage, owners, adapt, earlier, targets)[0]  # which leaves the vocabulary in shares
         return torch.stack((targets.double(), logprobs.double()), 1).flatten()
 
-    def _begin(self, fresh: Sequence[Generation], hidden: Tensor | None, prompts: Mapping[Generation, range]) -> None:
-        """Give each sample its first token, and the prompts their log-probabilities where they are wanted."""
-        of_samples = max(generation.request.top_logprobs for generation in fresh)
-        of_prompts = max(generation.request.prompt_top_logprobs for generation in fresh)
-        scores = {g: len(g.request.prompt) - 1 for g in fresh if g.scores_prompt}
+    def _read(self, fresh: Sequence[Generation], hidden: Tensor | None, pieces: Mapping[Generation, range]) -> None:
+        """Score the prompts that want it, and give the samples of those that are complete their first token."""
+        scores = {g: len(g.predicted) for g in fresh if g.scores_prompt and g.predicted}
+        starting = {g: len(g.samples) for g in fresh if g.piece.stop == len(g.request.prompt)}
+        of_prompts = max((generation.request.prompt_top_logprobs for generation in scores), default=0)
+        of_samples = max((generation.request.top_logprobs for generation in starting), default=0)
         outputs = []
-        if hidden is not None and prompts:
-            outputs.append(self._first_tokens(hidden, prompts, of_samples))
-            if scored := {generation: span for generation, span in prompts.items() if generation in scores}:
-                outputs.append(self._prompt_scores(hidden, scored, of_prompts))
+        if hidden is not None and (scored := {g: rows for g, rows in pieces.items() if g in scores}):
+            outputs.append(self._prompt_scores(hidden, scored, of_prompts))
+        if hidden is not None and (complete := {g: rows for g, rows in pieces.items() if g in starting}):
+            outputs.append(self._first_tokens(hidden, complete, of_samples))
         by_replica = [[g for g in fresh if g.replica == replica] for replica in range(self.stage.groups.dp.size())]
         sizes = [
-            sum(len(g.samples) * row_size(of_samples) + scores.get(g, 0) * row_size(of_prompts) for g in each)
+            sum(scores.get(g, 0) * row_size(of_prompts) + starting.get(g, 0) * row_size(of_samples) for g in each)
             for each in by_replica
         ]
-        values = iter(self._share(outputs, sizes))
+        values = iter(self._share(outputs, sizes) if any(sizes) else ())
         for generations in by_replica:
-            for generation in generations:
+            for generation in (each for each in generations if each in scores):
+                wanted = generation.request.prompt_top_logprobs
+                generation.score([read_row(values, of_prompts, wanted) for _ in range(scores[generation])])
+            for generation in (each for each in generations if each in starting):
                 for sample in generation.samples:
                     generation.take(sample, *read_row(values, of_samples, generation.request.top_logprobs))
-            for generation in (each for each in generations if each in scores):
-                for _ in range(scores[generation]):
-                    generation.score(*read_row(values, of_prompts, generation.request.prompt_top_logprobs)[1:])
 
     def _choices(self, rows: Sequence[Row]) -> Choices:
         drawn = []

@@ -54,7 +54,7 @@ class Trainer:
         ledger = Ledger(budgets.device_bytes, settings.host_bytes)
         self.store = AdapterStore(groups.device, ledger, open_store(settings.spill), transfers)
         self.pissa = PissaCache(self.stage, source, weights, self.base.fingerprint)
-        self._creator = Creator(self.stage, self.base, self.store, self.pissa, transfers)
+        self._creator = Creator(self.stage, self.base, self.store, self.pissa, transfers, source)
         self._saver = Saver(groups, self.base, transfers)
         cache = new_cache(budgets.cache_tokens)
         self._sampler = SamplingEngine(self.stage, cache, self.store, StopRules(source), settings.for_sampler(budgets))
@@ -89,6 +89,7 @@ class Trainer:
         self.store.add(frozen_name, adapter.spec, adapter.layout, True, adapter.frozen_copy)
 
     def delete(self, name: str) -> None:
+        self._sampler.forget(name)
         if not self._creator.cancel(name):
             self.store.remove(name)
 

@@ -61,10 +61,15 @@ def _lines() -> Iterator[str]:
         with suppress(ImportError):  # Windows edits lines by itself
             import readline  # noqa: F401 (importing it gives `input` its editing keys)
         print("Ctrl-D ends the chat.", file=sys.stderr)
-    with suppress(EOFError):
-        while True:
-            if line := input("> " if typed else "").removeprefix("\ufeff").strip():
-                yield line
+    while True:
+        try:
+            line = input("> " if typed else "").removeprefix("\ufeff").strip()
+        except EOFError:
+            return
+        except UnicodeDecodeError as error:
+            raise InvalidRequestError(f"The input is not {error.encoding} text.") from None
+        if line:
+            yield line
 
 
 def _show(choices: Iterable[dict[str, Any]]) -> str:

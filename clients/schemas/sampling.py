@@ -52,3 +52,4 @@ class SampleResult(Answer):
     samples: list[Sample]
     prompt_logprobs: list[float | None] | None = Field(None, description="The first token has none.")
     prompt_top_logprobs: list[Likeliest] | None = Field(None, description="The first token's list is empty.")
+    cached_tokens: int = Field(0, description="How much of the prompt an earlier request had computed.")

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from pissa_serve.actors.sampling.drafts import Draft, SampleDraft
+from pissa_serve.clients.errors import TooLargeError
 from pissa_serve.clients.schemas.problems import validated
 from pissa_serve.clients.schemas.sampling import Likeliest, SamplingRequest
 from pissa_serve.service.base.principal import Principal
@@ -17,6 +18,9 @@ from pissa_serve.service.operations.text.prompts import Chat, Prompt, prepare
 from pissa_serve.service.operations.text.reading import Finish, read
 from pissa_serve.service.operations.text.tokenizer import ModelText
 from pissa_serve.service.operations.text.workers import TextWorker, TextWorkers
+
+MAX_LISTED_TOKENS = 2**20
+"""Of the tokens that an answer echoes or scores, alternatives included. The API holds them all at once."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,8 @@ class Piece(NamedTuple):
 class Used(NamedTuple):
     prompt_tokens: int
     completion_tokens: int
+    cached_tokens: int
+    """Those of the prompts that earlier requests had computed."""
 
 
 Deliver = Callable[[Piece], Awaitable[None]]
@@ -73,24 +79,38 @@ class Completions:
         """If one prompt fails, or the caller is cancelled, all that is still queued or running is cancelled."""
         preparer, tenant = self._workers.of(model.pool, "prompts"), principal.tenant
         prompts = [await preparer.run(tenant, prepare, given, wanted.stop, wanted.echo) for given in wanted.prompts]
+        _check_size(wanted, prompts, model.pool.settings["max_sequence_tokens"])
         weights = {"model": model.pool.name, "checkpoint": await self._models.checkpoint(principal, model)}
         worker = self._workers.of(model.pool, "answers")
 
-        async def answer(index: int, prompt: Prompt) -> int:
+        async def answer(index: int, prompt: Prompt) -> Used:
             choices = _Choices(tenant, worker, wanted, prompt, index * wanted.choices, deliver)
             request = validated(SamplingRequest, _settings(wanted, prompt) | weights)
             async with aclosing(self._streams.follow(principal, request, wanted.live)) as drafts:
                 async for draft in drafts:
                     if not await choices.take(draft):
                         break
-            return choices.tokens
+            return Used(len(prompt.tokens), choices.tokens, choices.cached)
 
         answers = [asyncio.create_task(answer(index, prompt)) for index, prompt in enumerate(prompts)]
         try:
-            return Used(sum(len(prompt.tokens) for prompt in prompts), sum(await asyncio.gather(*answers)))
+            return Used(*map(sum, zip(*await asyncio.gather(*answers), strict=True)))
         finally:
             for task in answers:
                 task.cancel()
+
+
+def _check_size(wanted: Wanted, prompts: Sequence[Prompt], longest: int) -> None:
+    lengths = [len(prompt.tokens) for prompt in prompts]
+    count = sum(lengths) if wanted.echo else 0
+    if wanted.alternatives is not None:
+        count += sum(longest - length if wanted.max_tokens is None else wanted.max_tokens for length in lengths)
+        count *= 1 + wanted.alternatives
+    if (count := count * wanted.choices) > MAX_LISTED_TOKENS:
+        raise TooLargeError(
+            f"With echo and logprobs the answer could list {count:,} tokens, and the limit is {MAX_LISTED_TOKENS:,}. "
+            "Ask for fewer prompts, choices or alternatives, or set a lower max_tokens."
+        )
 
 
 def _settings(wanted: Wanted, prompt: Prompt) -> dict[str, Any]:
@@ -116,10 +136,11 @@ class _Choices:
         self._tenant, self._worker, self._wanted, self._first, self._deliver = tenant, worker, wanted, first, deliver
         self._prompt, self._echo = prompt.tokens, prompt.echo
         self._readers = dict.fromkeys(range(wanted.choices), prompt.reader)
-        self.tokens = 0
+        self.tokens = self.cached = 0
 
     async def take(self, draft: Draft) -> bool:
         """Whether any of them goes on."""
+        self.cached += draft.cached_tokens
         if echo := self._echo:
             self._echo, likeliest = None, draft.prompt_top_logprobs or []
             scores = await self._spelled(Scores(self._prompt, draft.prompt_logprobs or [], likeliest, echo.offsets))

@@ -16,7 +16,7 @@ class Hearing:
         self.open = dict.fromkeys(range(samples), checksum(()))
         """The checksum of each sample that has neither ended nor been lost."""
         self.woken = asyncio.Event()
-        self._unread = Draft({}, None, None)
+        self._unread = Draft({})
 
     @property
     def heard(self) -> Heard:
@@ -41,7 +41,7 @@ class Hearing:
     def take(self) -> Draft:
         """All that is new since the last time."""
         self.woken.clear()
-        unread, self._unread = self._unread, Draft({}, None, None)
+        unread, self._unread = self._unread, Draft({})
         return unread
 
 

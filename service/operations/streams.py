@@ -42,7 +42,7 @@ class Streams:
         for number in hearing.lost:
             async with aclosing(self.follow(principal, _rest(request, hearing.tokens[number]), live)) as drafts:
                 async for news in drafts:
-                    yield Draft({number: news.samples[0]}, None, None)
+                    yield Draft({number: news.samples[0]})
 
     async def _follow_logged(
         self, principal: Principal, request: SamplingRequest, hearing: Hearing, live: bool

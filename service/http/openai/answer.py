@@ -89,7 +89,12 @@ class Answer(Response):
 
 
 def _usage(used: Used) -> Json:
-    return used._asdict() | {"total_tokens": sum(used)}
+    return {
+        "prompt_tokens": used.prompt_tokens,
+        "completion_tokens": used.completion_tokens,
+        "total_tokens": used.prompt_tokens + used.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": used.cached_tokens},
+    }
 
 
 def _json(value: Json) -> str:

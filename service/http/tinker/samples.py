@@ -53,7 +53,13 @@ def write_sample(result: SampleResult, last_n: int) -> bytes:
     shown = scores[-last_n:]
     padded = [math.nan] * (len(scores) - len(shown)) + shown
     top = _matrices(result.prompt_top_logprobs or (), last_n)
-    return encode("SampleOutput", sequences=sequences, prompt_logprobs=pack(padded, FLOAT32), prompt_top=top)
+    return encode(
+        "SampleOutput",
+        sequences=sequences,
+        prompt_logprobs=pack(padded, FLOAT32),
+        prompt_top=top,
+        cached=result.cached_tokens,
+    )
 
 
 def _matrices(positions: Sequence[Likeliest], last_n: int = 0) -> dict[str, Any] | None:

@@ -88,7 +88,9 @@ def sampling_batch(pool: Pool) -> list[Request]:
 
 def generate_call(pool: Pool, batch: list[Request], share: Share) -> Call:
     new = batch[len(pool.samplings.running) :]
-    works = [SampleWork(each.id, sampler_of(each), each.payload.request, each.payload.seed) for each in new]
+    works = [
+        SampleWork(each.id, sampler_of(each), each.payload.request, each.payload.seed, each.tenant) for each in new
+    ]
     return calls.Generate(batch, RunSampling(works, STEPS), share)
 
 

@@ -41,7 +41,10 @@ def test_greedy_text_is_transformers_whole_and_streamed(user):
     assert (answer.model, answer.object, answer.usage.prompt_tokens) == ("chat", "chat.completion", len(chat_tokens()))
     first, *_, last = chunks = list(user.chat(max_tokens=30, stream=True, stream_options={"include_usage": True}))
     assert texts_of(chunks) == [(answer.choices[0].message.content, "length")]
-    assert (first.choices[0].delta.role, last.choices, last.usage) == ("assistant", [], answer.usage)
+    assert (first.choices[0].delta.role, last.choices) == ("assistant", [])
+    assert last.usage.total_tokens == answer.usage.total_tokens == len(chat_tokens()) + 30
+    cached = [each.usage.prompt_tokens_details.cached_tokens for each in (answer, last)]
+    assert cached == [0, len(chat_tokens()) - 1], "other tests' tenants have asked the same"
 
 
 def test_choices_seeds_and_stop_strings(user):
@@ -196,6 +199,8 @@ def test_refusals_name_the_setting_and_have_openais_shape(user, server):
     ]:
         with pytest.raises(openai.BadRequestError, match=words):
             user.complete(**settings)
+    with pytest.raises(openai.APIStatusError, match="could list 1,228,800 tokens"):
+        user.complete(prompt="a" * 200, n=1024, echo=True, logprobs=5, max_tokens=0)
     assert user.chat(max_tokens=1, frequency_penalty=0, logit_bias={}, stop=None, user="me", store=False).choices
 
     with pytest.raises(openai.AuthenticationError) as refusal:
