@@ -10,7 +10,7 @@ from pissa_serve.actors.svd.sizing import CONVERTED_ELEMENTS
 
 CACHED_BYTES = 3 << 18
 """A block of this size stays in a core's cache between two products."""
-GRAM_PANELS = 6
+GRAM_PANELS = 8
 SAFE_EXPONENT = 12
 
 
@@ -46,20 +46,21 @@ class Rows:
                 yield self._convert(block)
 
     def pack(self) -> None:
-        """Convert a batch of one once and lay its rows out one after another, which pays if they are read often."""
-        ready = self._data.dtype == self.dtype and self._divisor is None and self._data.stride(2) == 1
-        if self._whole or ready:
+        """Lay a transposed matrix's rows out one after another, which pays if they are read often.
+
+        16-bit rows stay so: converting a block in the cache costs no more than reading twice the bytes.
+        """
+        if self._whole or self._data.stride(2) == 1:
             return
-        packed = self.empty(*self._data.shape)
+        packed = self._data.new_empty(self._data.shape)
         # Along the source's own layout, in strips that stay in the cache.
-        along = 1 if self._data.stride(2) == 1 else 2
-        for target, source in zip(packed.split(64, along), self._data.split(64, along), strict=True):
-            target.copy_(self._convert(source))
-        self._data, self._divisor = packed, None
+        for target, source in zip(packed.split(64, 2), self._data.split(64, 2), strict=True):
+            target.copy_(source)
+        self._data = packed
 
     def times(self, v: Tensor) -> Tensor:
-        """This rank's rows of W·v."""
-        return torch.cat([block @ v for block in self.blocks()], dim=1)
+        """This rank's rows of W·v. The thin factor goes first, which is twice as fast for a transposed W."""
+        return torch.cat([v.mT @ block.mT for block in self.blocks()], dim=2).mT
 
     def transposed_times(self, u: Tensor) -> Tensor:
         """Wᵀ·u over all ranks, for this rank's rows of u."""

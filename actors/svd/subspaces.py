@@ -3,10 +3,9 @@
 import torch
 from torch import Tensor
 
-from pissa_serve.actors.svd.chebyshev import filtered_eigenvectors
 from pissa_serve.actors.svd.lanczos import lanczos_eigenvectors
 from pissa_serve.actors.svd.rows import Rows
-from pissa_serve.actors.svd.sizing import needs_all_eigenvectors
+from pissa_serve.actors.svd.sizing import KRYLOV_BLOCK, gram_block, needs_all_eigenvectors
 
 
 def gram_subspace(rows: Rows, rank: int, seed: int) -> Tensor:
@@ -18,7 +17,7 @@ def gram_subspace(rows: Rows, rank: int, seed: int) -> Tensor:
         return vectors[..., -rank:].flip(-1)
 
     def iterative(matrix: Tensor) -> Tensor:
-        found = filtered_eigenvectors(matrix, rank, seed)
+        found = lanczos_eigenvectors(lambda x: torch.mm(x, matrix), matrix[0], rank, gram_block(rank), seed)
         return dense(matrix) if found is None else found.T
 
     def solve() -> list[Tensor]:
@@ -47,7 +46,7 @@ def krylov_subspace(rows: Rows, rank: int, seed: int) -> Tensor | None:
 
     found = None
     if exchange.leads:
-        found = lanczos_eigenvectors(announce, rows.empty(rows.width), rank, seed)
+        found = lanczos_eigenvectors(announce, rows.empty(rows.width), rank, KRYLOV_BLOCK, seed)
     while height := exchange.agree():
         multiply(rows.empty(height, rows.width))
     if not exchange.agree(found is not None):

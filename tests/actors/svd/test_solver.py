@@ -7,7 +7,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pissa_serve.actors.svd import pissa_factors, rows, subspaces, top_triplets
+from benchmarks.allocations import peak_bytes
+from pissa_serve.actors.svd import pissa_factors, rows, subspaces, top_triplets, working_bytes
 from pissa_serve.clients.errors import InvalidRequestError
 from tests.actors.svd.hard_matrices import HARD, RANK, M, N, optimum
 from tests.actors.svd.oracle import Optimum, assert_orthonormal, forced, product, random, slow_decay, with_spectrum
@@ -57,6 +58,30 @@ def test_a_small_gap_above_a_flat_spectrum(route, seed):
     matrix = with_spectrum(values, M)
     with forced(route):
         Optimum(matrix, 2).check(top_triplets(matrix[None], 2, seed=seed))
+
+
+@pytest.mark.parametrize("spread", [0, 1e-5, 1e-4, 4e-4, 2e-3])
+@pytest.mark.parametrize("copies", [3, 4, 5, 7])
+def test_a_cluster_about_as_wide_as_the_gram_routes_block_is_found_whole(copies, spread):
+    """Its last value stands apart by `spread`. It ends at the rank, where the iteration has least time to resolve it."""
+    values = slow_decay(N)
+    values[RANK - copies : RANK] = float(values[RANK - copies])
+    values[RANK - 1] *= 1 - spread
+    matrix = with_spectrum(values, M)[None]
+    for seed in range(3):
+        triplets = top_triplets(matrix, RANK, seed=seed)
+        assert triplets.routes == ("gram",)
+        torch.testing.assert_close(triplets.s[0].double(), values[:RANK], rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("rank", [1, 5, RANK, 60])
+def test_restarts_solve_a_flat_spectrum_without_the_dense_eigensolver(rank):
+    matrix = optimum("flat noise").matrix
+    with mock.patch.object(torch.linalg, "eigh", wraps=torch.linalg.eigh) as eigh:
+        triplets = top_triplets(matrix[None], rank)
+    assert triplets.routes == ("gram",)
+    assert eigh.call_count > 1 and all(len(call.args[0]) < N for call in eigh.call_args_list)
+    Optimum(matrix, rank).check(triplets)
 
 
 @given(st.data(), st.integers(1, 40), st.integers(0, 30), st.sampled_from(DTYPES), st.booleans())
@@ -131,7 +156,7 @@ def test_signs_survive_entries_of_equal_size():
 
 def test_a_wrong_subspace_fails_the_check():
     wrong = torch.linalg.qr(random(N, RANK)).Q.T
-    with mock.patch.object(subspaces, "filtered_eigenvectors", lambda gram, *_: wrong.to(gram)):
+    with mock.patch.object(subspaces, "lanczos_eigenvectors", lambda _, like, *rest: wrong.to(like)):
         triplets = top_triplets(optimum("slow decay").matrix[None], RANK)
     assert triplets.routes == ("full",)
     optimum("slow decay").check(triplets)
@@ -139,8 +164,9 @@ def test_a_wrong_subspace_fails_the_check():
 
 def test_the_reported_error_is_the_residual_against_the_matrix():
     matrix = optimum("slow decay").matrix
+    near = torch.linalg.qr(optimum("slow decay").right.T.float() + 1e-4 * random(N, RANK)).Q.T
     with (
-        mock.patch("pissa_serve.actors.svd.tolerances.STOP", 1e-2),
+        mock.patch.object(subspaces, "lanczos_eigenvectors", return_value=near),
         mock.patch("pissa_serve.actors.svd.tolerances.ACCEPT", 1),
     ):
         triplets = top_triplets(matrix[None], RANK)
@@ -190,6 +216,17 @@ def test_the_callers_precision_and_gradients_are_neither_used_nor_changed():
 def test_bad_requests_are_refused(shards, rank, message):
     with pytest.raises(InvalidRequestError, match=message):
         top_triplets(shards, rank)
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "rank", "by_rows"),
+    [(1024, 512, 16, True), (720, 720, 128, True), (8192, 1040, 4, True), (4096, 1040, 4, False)],
+)
+def test_the_memory_estimate_covers_the_peak(m, n, rank, by_rows):
+    matrix = (random(m, n) * slow_decay(n).float()).bfloat16()
+    matrix = matrix if by_rows else matrix.T.contiguous().T
+    peak = peak_bytes(lambda: top_triplets(matrix[None], rank), torch.device("cpu"))
+    assert peak <= working_bytes(m, n, rank, by_rows=by_rows) <= 4 * peak
 
 
 def test_the_memory_estimate_needs_no_torch():
