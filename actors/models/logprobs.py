@@ -27,7 +27,8 @@ def softmax_and_logprobs_(
     if tp.size() > 1:
         dist.all_reduce(sums, group=tp)
     logits.div_(totals[:, None])
-    return picked - (totals if rows is None else totals[rows]).log()
+    logprobs: Tensor = picked - (totals if rows is None else totals[rows]).log()
+    return logprobs
 
 
 def add_at_targets_(matrix: Tensor, targets: Tensor, vocabulary: range, values: Tensor, rows: Tensor | None) -> None:

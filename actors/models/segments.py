@@ -30,7 +30,7 @@ class Segments:
 
     def owners_within(self, segments: slice) -> Tensor:
         """For the items of these segments, which of them each is in."""
-        return self.owners[self.items(segments)] - segments.start
+        return self.owners[self.items(segments)].sub(segments.start)
 
     def sums(self, values: Tensor, segments: slice = slice(None)) -> Tensor:
         """Of these segments' items. Unlike a scatter, it adds in a fixed order on a GPU too."""

@@ -7,9 +7,6 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from pissa_serve.actors.models.architecture import Architecture
-from pissa_serve.actors.models.description.mixers import DeltaNet
-from pissa_serve.actors.models.stage import Outline
 from pissa_serve.clients.schemas.columns import ITEM_BYTES, Columns
 from pissa_serve.clients.schemas.training import Loss
 
@@ -32,11 +29,6 @@ class Bundle:
         self.shared.append(shared)
         self.rows += length - shared
         self.longest = max(self.longest, length)
-
-
-def can_branch(model: Outline) -> bool:
-    """Only our own attention lets sequences part ways. In other models, just those that are equal throughout share."""
-    return isinstance(model, Architecture) and not any(isinstance(x.mixer, DeltaNet) for x in model.decoder.layers)
 
 
 def bundle(columns: Columns, loss: Loss, budget: int, branching: bool) -> list[Bundle]:

@@ -11,10 +11,11 @@ from torch import Tensor
 from pissa_serve.actors.adapters.optimizer import commit_and_step, commit_gradient
 from pissa_serve.actors.adapters.state import AdapterState
 from pissa_serve.actors.models.adapting import adapt_with
+from pissa_serve.actors.models.branching import can_branch
 from pissa_serve.actors.models.packing import plan_micro_batches
 from pissa_serve.actors.models.pipeline import run_forward, run_forward_backward
 from pissa_serve.actors.models.stage import Stage
-from pissa_serve.actors.training.bundles import Bundle, bundle, can_branch
+from pissa_serve.actors.training.bundles import Bundle, bundle
 from pissa_serve.actors.training.calls import Passed
 from pissa_serve.actors.training.losses import Objective
 from pissa_serve.actors.training.micro_batches import lay_out

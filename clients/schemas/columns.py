@@ -116,7 +116,7 @@ class Columns(Schema):
             return self
         offsets = array("i", accumulate((self.lengths[sequence] for sequence in sequences), initial=0))
         spans = [slice(self.starts[n] * ITEM_BYTES, self.starts[n + 1] * ITEM_BYTES) for n in sequences]
-        columns = {}
+        columns: dict[str, Any] = {}
         for name in (*ID_COLUMNS, *FLOAT_COLUMNS):
             column = getattr(self, name)
             columns[name] = column and b"".join(column[span] for span in spans)

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
-from pissa_serve.actors.training.bundles import can_branch
+from pissa_serve.actors.models.branching import can_branch
 from pissa_serve.actors.training.calls import Peek
 from pissa_serve.clients.errors import ArtifactError, NotFoundError, PissaError
 from pissa_serve.service.base.logs import logger
