@@ -35,9 +35,9 @@ class Creator:
         store: AdapterStore,
         pissa: PissaCache,
         transfers: Transfers,
-        source: ModelSource | None = None,
+        source: ModelSource,
     ) -> None:
-        self._source = source or pissa._source
+        self._source = source
         self._judges = stage.groups.place.rank == 0
         """Whether this rank compares a PEFT adapter with the base's weights. The others hear of a refusal."""
         self._stage, self._base, self._store, self._pissa, self._transfers = stage, base, store, pissa, transfers

@@ -47,9 +47,12 @@ KNOWN_OPTIONS = HARMLESS_OPTIONS | _Fields.model_fields.keys()
 class PeftConfig:
     def __init__(self, fields: Mapping[str, Any], url: str) -> None:
         if str(fields.get("peft_type")).upper() != "LORA":
-            raise ArtifactError(f"Only LoRA adapters can be loaded, not {str(fields.get('peft_type'))[:50]}.")
+            raise ArtifactError(f"Only LoRA adapters can be loaded, and peft_type is {fields.get('peft_type')!r:.50}.")
         if used := [option for option, value in fields.items() if value and option not in KNOWN_OPTIONS]:
-            raise ArtifactError(f"The adapter uses {used[0][:100]!r}, which is not supported. {MERGE_ADVICE}")
+            raise ArtifactError(
+                f"The adapter uses {used[0][:100]!r}, which is not supported. {MERGE_ADVICE} If it is only a note, "
+                f"remove it from {url}."
+            )
         try:
             self._fields = known = _Fields.model_validate(fields)
         except ValidationError as error:

@@ -16,7 +16,7 @@ from pissa_serve.actors.formats.projection import MIXTRAL_NAMES, Projection
 from pissa_serve.actors.formats.source import MAX_CONFIG_BYTES
 from pissa_serve.actors.formats.tensor_files import FLOAT_CODES, TensorEntry, read_header
 from pissa_serve.actors.models.stage import Outline
-from pissa_serve.actors.pissa.plan import BASE_RECORD as BASE_RECORD
+from pissa_serve.actors.pissa.plan import BASE_RECORD
 from pissa_serve.actors.storage.store import ObjectStore
 from pissa_serve.clients.errors import ArtifactError, NotFoundError
 from pissa_serve.clients.schemas.lora import LoraSettings
