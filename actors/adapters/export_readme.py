@@ -82,4 +82,4 @@ def _as_it_is(engine: Engine, lora: Lora, layout: PeftLayout) -> str:
 
 
 def _after(step: int | None) -> str:
-    return "" if step is None else f", after {step} optimizer steps"
+    return "" if step is None else f", after {step} optimizer step{'' if step == 1 else 's'}"

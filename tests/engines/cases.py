@@ -22,7 +22,12 @@ _FOR_LLAMA_CPP = {
     "olmo2": {"attention_bias": False},
     "smollm3": {"no_rope_layer_interval": 4},
     "gpt_oss": {"swiglu_limit": 7.0, "rope_parameters": _PLAIN_ROTARY},
-    "gemma3_text": {"query_pre_attn_scalar": 16, "layer_types": ["sliding_attention"] * 2},
+    "gemma3_text": {
+        "query_pre_attn_scalar": 16,
+        "num_hidden_layers": 6,
+        "layer_types": [*["sliding_attention"] * 5, "full_attention"],
+        "rope_parameters": dict.fromkeys(("sliding_attention", "full_attention"), _PLAIN_ROTARY),
+    },
     "qwen3_5_text": _DELTA_NET,
     "qwen3_5_moe_text": _DELTA_NET,
 }

@@ -22,11 +22,12 @@ from pissa_serve.actors.formats.tensor_files import encode_file
 from pissa_serve.actors.storage.store import ObjectStore
 from pissa_serve.clients.schemas.manifest import FileRecord
 
-_QWEN_3_5 = ("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_5_text")
+_DELTA_NET = ("in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "in_proj_qkvz", "in_proj_ba", "out_proj")
 _OUT_OF_REACH: dict[str, Sequence[str]] = {
-    **dict.fromkeys(_QWEN_3_5, ("in_proj_a", "in_proj_b")),
     **dict.fromkeys(("gemma3", "gemma3_text"), (HEAD,)),
-    "qwen3_next": ("in_proj_qkvz", "in_proj_ba", "out_proj", "q_proj", "k_proj", "v_proj"),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), ("in_proj_a", "in_proj_b")),
+    # These classes do not tell it the sizes of their delta nets, or of their gated attention.
+    **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"), (*_DELTA_NET, "q_proj", "k_proj", "v_proj")),
 }
 FAMILIES = {
     *_OUT_OF_REACH,

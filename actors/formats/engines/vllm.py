@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
+from typing import Any
 
 from pissa_serve.actors.formats.engines.lora import Lora
 from pissa_serve.actors.formats.peft_layout import PeftLayout, PeftModule, alpha_for, mixtral_path, peft_layout
@@ -12,17 +13,20 @@ RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 """The values that `--max-lora-rank` accepts."""
 MAX_HEAD_ROWS = 258_048
 
-_WITHOUT_HEAD = {"deepseek_v3", "gemma3", "gemma3_text", "glm4_moe", "gpt_oss", "kimi_k2", "mistral"}
-FAMILIES = _WITHOUT_HEAD | {
-    *("granite", "granitemoe", "llama", "mixtral", "olmo2", "phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe"),
-    *("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_5_text", "qwen3_next", "smollm3"),
+_WITHOUT_HEAD = ("deepseek_v3", "gemma3", "gemma3_text", "glm4_moe", "gpt_oss", "kimi_k2", "mistral", "qwen3_next")
+_OUT_OF_REACH = {**dict.fromkeys(_WITHOUT_HEAD, (HEAD,)), "phi3": ("qkv_proj",)}
+FAMILIES = {
+    *_OUT_OF_REACH,
+    *("granite", "granitemoe", "llama", "mixtral", "olmo2", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe"),
+    *("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_5_text", "smollm3"),
 }
 _FUSED_EXPERTS = {"gpt_oss", "qwen3_5_moe"}
 
 
 def vllm_layout(lora: Lora) -> PeftLayout:
     lora.check_family("vLLM", FAMILIES)
-    if lora.family in _WITHOUT_HEAD or lora.projections[-1].out_features > MAX_HEAD_ROWS:
+    lora.refuse_targets("vLLM", _OUT_OF_REACH.get(lora.family, ()))
+    if lora.projections[-1].out_features > MAX_HEAD_ROWS:
         lora.refuse_targets("vLLM", [HEAD])
     layout = peft_layout(
         lora.source,
@@ -55,7 +59,7 @@ def _per_expert(lora: Lora, fused: PeftLayout) -> PeftLayout:
     """vLLM takes a module's rank from its tensors, so a lower one needs no entry in the configuration."""
     modules = tuple(single for module in fused.modules for single in _one_by_one(lora, module))
     rank = max(module.rank for module in modules)
-    config = fused.config | {
+    config: dict[str, Any] = fused.config | {
         "r": rank,
         "lora_alpha": alpha_for(lora.settings.scale, rank),
         "rank_pattern": {},

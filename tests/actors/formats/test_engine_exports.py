@@ -166,6 +166,7 @@ def test_a_gguf_adapter_in_16_bits(tmp_path, dtype):
     ("engine", "family", "settings", "reason"),
     [
         ("vllm", "mistral", {"targets": ["q_proj", "lm_head"]}, "vLLM cannot apply an adapter to lm_head of a mistral"),
+        ("vllm", "phi3", {}, "qkv_proj of a phi3"),
         ("vllm", "llama", {"rank": 32, "multiple": 17}, "up to 512, and this adapter needs 544"),
         ("sglang", "qwen3_5", {}, "in_proj_b, in_proj_a of a qwen3_5"),
         ("sglang", "smollm3", {}, "No adapter layout is known to work in SGLang"),

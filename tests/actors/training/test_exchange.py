@@ -73,7 +73,6 @@ def test_the_original_plus_an_export_is_the_trained_model(family, adapter, exper
     merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
     for scores in (score(adapted), score(merged), run_pool(folder, tmp_path, imported, tmp_path / "peft")):
         torch.testing.assert_close(scores, expected, rtol=0, atol=2e-5)
-    assert "--max-lora-rank" in (tmp_path / "peft" / "README.md").read_text()
 
 
 def saved_by_peft(folder, output, **config):

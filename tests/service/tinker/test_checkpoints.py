@@ -77,6 +77,7 @@ def test_the_sdks_command_downloads_a_training_checkpoint(user, tmp_path):
     assert result.exit_code == 0, result.output
     (weights,) = tmp_path.rglob(WEIGHTS)
     assert_same_model(trainer, PeftModel.from_pretrained(base_model(), weights.parent))
+    assert "after 1 optimizer step." in (weights.parent / "README.md").read_text()
 
 
 def test_a_url_gives_one_file_until_it_expires_or_the_file_is_deleted(user):
