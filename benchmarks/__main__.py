@@ -15,6 +15,7 @@ DOCS = Path(__file__).parents[1] / "docs"
 BENCHMARKS = {
     "decomposition": ["decomposition", "smollm2", "granite", "8b"],
     "sharded": ["decomposition", "sharded"],
+    "unsloth": ["unsloth"],
     "svd_accuracy": ["svd_accuracy"],
     "whole_command": ["whole_command"],
     "real_models": ["real_models"],

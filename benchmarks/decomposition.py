@@ -5,6 +5,7 @@
 
 On a CPU we run as the product does, one single-threaded rank per core, each with whole matrices; PEFT gets the same
 cores as threads. On GPUs the ranks share out the matrices for both. Both produce the factors and the residual.
+`benchmarks.unsloth` has a faster peer.
 """
 
 import argparse
@@ -23,12 +24,13 @@ from peft.tuners.lora.layer import _pissa_decomposition
 from torch import Tensor
 
 from benchmarks import matrices
+from benchmarks.allocations import peak_bytes
+from benchmarks.matrices import PER_8B_LAYER, best_fit, distance
 from benchmarks.timing import cores, in_turns, print_table
 from pissa_serve.actors.svd import pissa_factors, top_triplets, working_bytes
 from pissa_serve.actors.svd.rows import Rows
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-PER_8B_LAYER = {(4096, 4096): 2, (4096, 1024): 2, (12288, 4096): 3}
 ROWS = ["smollm2", "granite", "8b", "sharded", "memory"]
 Row = list[object]
 Factors = tuple[Tensor, Tensor]
@@ -82,8 +84,9 @@ def compare(name: str, weights: list[Tensor], rank: int, rounds: int) -> tuple[R
     sample = weights[:: max(1, len(weights) // 8)] if me == 0 else []
     errors = [0.0, 0.0]
     for weight in sample:
-        best = _best_product(weight, rank)
-        errors = [max(e, _distance(s(weight, rank), best)) for e, s in zip(errors, solvers.values(), strict=True)]
+        with _all_cores():
+            best = best_fit(weight.to(DEVICE), rank)
+        errors = [max(e, distance(s(weight, rank), best)) for e, s in zip(errors, solvers.values(), strict=True)]
     return [name, rank, *_times(seconds), *(f"{error:.0e}" for error in errors)], seconds
 
 
@@ -92,19 +95,6 @@ def _all_cores() -> Iterator[None]:
     torch.set_num_threads(cores())
     yield
     torch.set_num_threads(1)
-
-
-def _best_product(weight: Tensor, rank: int) -> Factors:
-    """The best fit in fp64. The Gram matrix is as good as an SVD at that precision, and much quicker."""
-    weight = weight.to(DEVICE, torch.float64)
-    with _all_cores():
-        v = torch.linalg.eigh(weight.T @ weight).eigenvectors[:, -rank:]
-    return weight @ v, v.T
-
-
-def _distance(factors: Factors, best: Factors) -> float:
-    product = best[0] @ best[1]
-    return float(torch.addmm(product, factors[0].double(), factors[1].double(), alpha=-1).norm() / product.norm())
 
 
 def _times(seconds: dict[str, float]) -> list[str]:
@@ -173,23 +163,10 @@ def memory_rows() -> Iterator[Row]:
     for m, n, rank in [(1536, 576, 32), (2048, 768, 64), *((*shape, 64) for shape in PER_8B_LAYER)]:
         weight = matrices.synthetic(m, n)
         for name, stored in [("fp32", weight), ("bf16, transposed", weight.T.bfloat16().contiguous().T)]:
-            extra = _peak_bytes(partial(top_triplets, stored[None], rank, device=DEVICE))
+            extra = peak_bytes(partial(top_triplets, stored[None], rank, device=DEVICE), DEVICE)
+            estimate = working_bytes(m, n, rank, by_rows=stored.is_contiguous())
             ratio = (stored.nbytes + extra) / weight.nbytes
-            yield [f"{m}×{n}", name, rank, _mib(extra), _mib(working_bytes(m, n, rank)), f"{ratio:.2f}"]
-
-
-def _peak_bytes(run: Callable[[], object]) -> int:
-    """The most that torch's allocator holds at once during a call, beyond what it held before."""
-    if DEVICE.type == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        run()
-        return torch.cuda.max_memory_allocated() - before
-    with torch.profiler.profile(profile_memory=True) as profile:
-        run()
-    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-    return int(torch.tensor(changes).cumsum(0).max())
+            yield [f"{m}×{n}", name, rank, _mib(extra), _mib(estimate), f"{ratio:.2f}"]
 
 
 def _mib(size: int) -> str:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+PER_8B_LAYER = {(4096, 4096): 2, (4096, 1024): 2, (12288, 4096): 3}
 
 
 def smollm2(layers: Iterable[int] = range(30)) -> list[Tensor]:
@@ -30,13 +31,22 @@ def granite_experts(layers: Iterable[int] = range(0, 24, 3), experts: Iterable[i
     return matrices
 
 
-def synthetic(m: int, n: int) -> Tensor:
+def granite_stack(layer: int) -> Tensor:
+    """All of a layer's gate and up projections, one below the other, as shared-outer experts are decomposed."""
+    with _open(GRANITE) as file:
+        return file.get_tensor(f"model.layers.{layer}.block_sparse_moe.input_linear.weight").flatten(0, 1).clone()
+
+
+def synthetic(m: int, n: int, rank: int | None = None) -> Tensor:
     """An m×n fp32 matrix with σₖ = (k+3)^-0.25, which decays as slowly as a trained weight's spectrum.
 
     Its orthogonal factors are rounds of random signs and Hartley transforms, far cheaper than a QR of that size.
+    With `rank`, the result is that matrix's best fit of this rank.
     """
     generator = torch.Generator().manual_seed(0)
-    matrix = torch.diag((torch.arange(n) + 4.0) ** -0.25)
+    values = (torch.arange(n) + 4.0) ** -0.25
+    values[rank or n :] = 0
+    matrix = torch.diag(values)
     for length in (n, m):
         matrix = torch.nn.functional.pad(matrix, (0, length - n))
         signs = torch.randint(2, (2, length), generator=generator) * 2 - 1
@@ -46,6 +56,18 @@ def synthetic(m: int, n: int) -> Tensor:
                 torch.sub(spectrum.real, spectrum.imag, out=strip)
         matrix = matrix.T.contiguous()
     return matrix
+
+
+def best_fit(weight: Tensor, rank: int) -> Tensor:
+    """The truncated SVD in fp64. The Gram matrix is as good as an SVD at that precision, and much quicker."""
+    weight = weight.double()
+    v = torch.linalg.eigh(weight.T @ weight).eigenvectors[:, -rank:]
+    return weight @ v @ v.T
+
+
+def distance(factors: tuple[Tensor, Tensor], best: Tensor) -> float:
+    """How far the factors' product is from the best fit, relative to that fit's norm."""
+    return float(torch.addmm(best, factors[0].double(), factors[1].double(), alpha=-1).norm() / best.norm())
 
 
 def _open(model: str) -> safe_open:

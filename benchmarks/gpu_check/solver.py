@@ -1,4 +1,4 @@
-"""The solver beside `torch.linalg.svd`, on each kind of matrix in a layer and summed over the layer."""
+"""The solver beside `torch.linalg.svd` and Unsloth's method, on each kind of matrix in a layer and on their sum."""
 
 from dataclasses import dataclass
 
@@ -7,14 +7,15 @@ from torch import Tensor
 
 from benchmarks.gpu_check.sizes import Model, Sizes, sizes
 from benchmarks.gpu_check.table import Row, attempt, report
-from benchmarks.matrices import synthetic
+from benchmarks.matrices import best_fit, distance, synthetic
+from benchmarks.randomized_svd import randomized_svd
 from benchmarks.timing import in_turns
-from pissa_serve.actors.svd import top_triplets
+from pissa_serve.actors.svd import pissa_factors, top_triplets
 
 MOST_TOGETHER = 64
 """Experts in one call of ours."""
 MOST_FOR_SVD = 2
-"""It takes them one at a time."""
+"""Both peers take them one at a time."""
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,9 @@ def kinds(model: Model) -> list[Kind]:
     return [Kind(name, (max(hidden, width), min(hidden, width)), count) for name, (width, count) in widths.items()]
 
 
-def seconds_per_matrix(kind: Kind, chosen: Sizes, device: str) -> tuple[float, float]:
-    """Ours and the SVD's, whose singular values must agree."""
+def measure(kind: Kind, chosen: Sizes, device: str) -> tuple[dict[str, float], list[float]]:
+    """Each contender's seconds for a matrix, and how far our B·A and Unsloth's are from that of an SVD in fp64."""
+    rank = chosen.solver_rank
     signs = torch.randint(2, (min(kind.count, MOST_TOGETHER), 1, kind.shape[1]), device=device) * 2 - 1
     matrices = (synthetic(*kind.shape).to(device) * signs).bfloat16()
     few = matrices[:MOST_FOR_SVD]
@@ -49,19 +51,31 @@ def seconds_per_matrix(kind: Kind, chosen: Sizes, device: str) -> tuple[float, f
     def full_svd() -> None:
         expected.extend(torch.linalg.svd(matrix.float(), full_matrices=False).S for matrix in few)
 
-    found = top_triplets(matrices, chosen.solver_rank)
+    found = top_triplets(matrices, rank)
     if any(route.endswith("+cpu") for route in found.routes):
         raise RuntimeError("The solver fell back on the CPU.")
-    contenders = {"ours": lambda: top_triplets(matrices, chosen.solver_rank), "svd": full_svd}
+    [left, *_], [right, *_] = pissa_factors(found, 1)
+    u, s, v = randomized_svd(few[0], rank)
+    best = best_fit(few[0], rank)
+    errors = [distance((left.to(device), right.to(device)), best), distance((u * s, v.T), best)]
+    contenders = {
+        "ours": lambda: top_triplets(matrices, rank),
+        "svd": full_svd,
+        "unsloth": lambda: [randomized_svd(matrix, rank) for matrix in few],
+    }
     seconds = in_turns(contenders, chosen.rounds, once=["svd"])
-    largest = torch.stack(expected)[:, : chosen.solver_rank].cpu()
     # This only shows that both did the same job. The tests hold the solver to an SVD in fp64.
-    torch.testing.assert_close(found.s[: len(few)], largest, rtol=5e-3, atol=0)
-    return seconds["ours"] / len(matrices), seconds["svd"] / len(few)
+    torch.testing.assert_close(found.s[: len(few)], torch.stack(expected)[:, :rank].cpu(), rtol=5e-3, atol=0)
+    return {name: time / len(matrices if name == "ours" else few) for name, time in seconds.items()}, errors
 
 
-def compared(check: str, ours: float, svd: float, target: str = "") -> Row:
-    return Row(check, f"{ours * 1e3:,.1f} ms", f"`torch.linalg.svd`, {svd * 1e3:,.1f} ms", f"{svd / ours:.1f}×", target)
+def compare(check: str, seconds: dict[str, float], svd_target: str = "", errors: list[float] | None = None) -> None:
+    """Report a row for each peer."""
+    ms = {name: f"{time * 1e3:,.1f} ms" for name, time in seconds.items()}
+    ratios = {name: f"{time / seconds['ours']:.1f}×" for name, time in seconds.items()}
+    mine, theirs = [f", error {error:.0e}" for error in errors] if errors else ["", ""]
+    report(Row(check, ms["ours"], f"`torch.linalg.svd`, {ms['svd']}", ratios["svd"], svd_target))
+    report(Row(check, ms["ours"] + mine, f"Unsloth's method, {ms['unsloth']}{theirs}", ratios["unsloth"], "1×"))
 
 
 def main() -> None:
@@ -73,12 +87,12 @@ def main() -> None:
         for kind in kinds(model):
             check = f"{model.name}: solving {kind.name}, {kind.shape[0]}×{kind.shape[1]}, each"
             with attempt(check):
-                ours, svd = seconds_per_matrix(kind, chosen, device)
-                report(compared(check, ours, svd))
-                layer.append((kind.count * ours, kind.count * svd))
+                seconds, errors = measure(kind, chosen, device)
+                compare(check, seconds, errors=errors)
+                layer.append({name: kind.count * time for name, time in seconds.items()})
         if len(layer) == len(kinds(model)):
-            ours, svd = map(sum, zip(*layer, strict=True))
-            report(compared(f"{model.name}: solving a layer, summed from those", ours, svd, "20×"))
+            summed = {name: sum(seconds[name] for seconds in layer) for name in layer[0]}
+            compare(f"{model.name}: solving a layer, summed from those", summed, "20×")
 
 
 if __name__ == "__main__":

@@ -63,7 +63,7 @@ def test_a_small_gap_above_a_flat_spectrum(route, seed):
 @pytest.mark.parametrize("spread", [0, 1e-5, 1e-4, 4e-4, 2e-3])
 @pytest.mark.parametrize("copies", [3, 4, 5, 7])
 def test_a_cluster_about_as_wide_as_the_gram_routes_block_is_found_whole(copies, spread):
-    """Its last value stands apart by `spread`. It ends at the rank, where the iteration has least time to resolve it."""
+    """Its last value stands apart by `spread`. It ends at the rank, where there is least time to resolve it."""
     values = slow_decay(N)
     values[RANK - copies : RANK] = float(values[RANK - copies])
     values[RANK - 1] *= 1 - spread
