@@ -81,7 +81,8 @@ STORED_FIELDS = {
     StepRequest: "learning_rate beta1 beta2 eps weight_decay grad_clip_norm strict",
     SaveRequest: "format name overwrite optimizer dtype expert_format ttl_seconds metadata engine",
     Sampling: "request seed frozen",
-    SampleRequest: "prompt num_samples max_tokens temperature top_k top_p seed stop ignore_eos prompt_logprobs",
+    SampleRequest: "prompt num_samples max_tokens temperature top_k top_p seed stop ignore_eos prompt_logprobs "
+    "top_logprobs prompt_top_logprobs",
     Frozen: "id location dtype expert_dtype",
 }
 """Whoever changes one of these adds a migration that writes the new value into every kept payload, or marks it

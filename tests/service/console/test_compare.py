@@ -32,6 +32,8 @@ def test_both_answers_are_shown_and_stopping_cancels_them(page, server):  # noqa
     page.get_by_role("button", name="Send").click()
     expect(page.get_by_role("alert").first).to_contain_text("This pool takes 4,096")
     page.get_by_label("Most tokens").fill("4000")
+    endless = {"ignore_eos": True}
+    page.route("**/v1/completions", lambda route: route.continue_(post_data=route.request.post_data_json | endless))
     page.get_by_role("button", name="Send").click()
     expect(page.get_by_role("region", name="Base").locator(".answer").last).not_to_be_empty()
     page.get_by_role("button", name="Stop").click()

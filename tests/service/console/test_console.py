@@ -1,7 +1,9 @@
 """The console in a real Chromium, against a real server."""
 
 import re
+import shutil
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 import torch
@@ -120,6 +122,39 @@ def test_a_finished_job_shows_what_an_fp64_svd_gives_and_its_files(page, server,
         with page.expect_download() as download:
             page.get_by_role("row", name=name).get_by_role("button").click()
         assert download.value.path().read_bytes() == Path(job.info().output, name).read_bytes()
+    check_the_variants(page, server)
+
+
+def check_the_variants(page, server):
+    """From the form to the job's page, with a quantized residual and shared experts."""
+    page.get_by_role("button", name="Sign out").click()
+    key = server.new_key()
+    model = str(server.folder / "outputs" / key.tenant / "experts")
+    shutil.copytree(tiny_model("qwen3_moe", num_hidden_layers=1), model)
+    sign_in(page, server.url, key.key)
+    follow(page, "Init jobs")
+    page.get_by_text("More settings").click()
+    for label, text in {"Model": model, "Rank": "4", "Ranks": "1", "Iterations": "2"}.items():
+        page.get_by_label(label, exact=True).fill(text)
+    for label, option in {"Quantize": "nf4", "Expert sharing": "outer", "Start": "orthonormal"}.items():
+        page.get_by_label(label).select_option(option)
+    page.get_by_role("button", name="Dry run").click()
+    expect(page.get_by_role("alert")).to_contain_text("no residual to quantize")
+    page.get_by_label("Start").select_option("")
+    page.get_by_role("button", name="Dry run").click()
+    expect(page.locator("dl")).to_contain_text("A of gate_proj, A of up_proj, B of down_projWeights in NF4")
+    page.get_by_role("button", name="Submit").click()
+    page.wait_for_url("**/jobs/*")
+    job = Client(server.url, key.key).init_job(page.url.rpartition("/")[2])
+    job.wait(300)
+    manifest = job.manifest()
+    error = fmean(matrix.nf4_error for matrix in manifest.matrices if matrix.expert is None)
+    card = page.locator("section", has=page.get_by_role("heading", name="Quantization"))
+    expect(card).to_contain_text(f"Iterations2Error of a matrix{100 * error:.3g}%")
+    expect(page.locator("main")).to_contain_text(
+        re.compile("stacked down_proj.*Plain NF4's error.*Expert sharingouter")
+    )
+    expect(page.locator(".badge")).to_have_text(["succeeded", "passed"])
 
 
 def test_an_adapters_curves_are_live_and_its_names_stay_text(page, server):
