@@ -50,6 +50,10 @@ class Batch:
     owners: RowGroups
     """Experts see other ranks' rows, so all ranks number the owners alike, also those without rows here."""
     adapt: Adapt | None
+    replayed: Tensor | None = None
+    """[this rank's share of the tokens, layers, k]: the experts to visit, or -1 where the router is to choose."""
+    visited: dict[int, Tensor] | None = None
+    """If given, each layer with experts leaves its choice here: [this rank's share of the tokens, k]."""
 
 
 @dataclass(frozen=True)

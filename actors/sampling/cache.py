@@ -1,7 +1,7 @@
 """What the sampler asks of a cache, whichever kind of stage fills it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import torch
@@ -35,6 +35,8 @@ class ReadyPass:
     """Of its rows, which may end in padding."""
     run: Callable[[], Tensor | None]
     """Gives the rows' final hidden states on the last stage."""
+    visited: Mapping[int, Tensor] = field(default_factory=dict)
+    """Once it has run: see `Batch.visited`."""
 
 
 class Scheduler(Protocol):

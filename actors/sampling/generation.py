@@ -1,5 +1,6 @@
 """A sampling request under way, as every rank follows it. No torch."""
 
+import bisect
 import math
 from array import array
 from collections.abc import Callable, Sequence
@@ -32,6 +33,7 @@ class Continuation:
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     top_logprobs: list[Likeliest] = field(default_factory=list)
+    routing: bytearray = field(default_factory=bytearray)
     held: Held = field(default_factory=Held)
     stopped: bool = False
     done: bool = False
@@ -52,6 +54,9 @@ class Generation:
         self.samples = [Continuation(number) for number in range(work.request.num_samples)]
         self.prompt_logprobs: list[float | None] | None = [None] if work.request.prompt_logprobs else None
         self.prompt_top_logprobs: list[Likeliest] | None = [[]] if work.request.prompt_top_logprobs else None
+        self.targets = sorted(set(work.request.prompt_targets))
+        self.target_logprobs: dict[tuple[int, int], float] = {}
+        self.prompt_routing = bytearray()
         self.piece_tokens = len(work.request.prompt)
         """The most of its prompt that one pass computes."""
         self.owner: Owner | None = None
@@ -78,6 +83,19 @@ class Generation:
     @property
     def scores_prompt(self) -> bool:
         return self.request.prompt_logprobs or self.request.prompt_top_logprobs > 0
+
+    @property
+    def piece_targets(self) -> list[tuple[int, int]]:
+        """Those of `targets` that `piece` predicts."""
+        first, stop = (bisect.bisect(self.targets, (position + 1,)) for position in (self.piece.start, self.piece.stop))
+        return self.targets[first:stop]
+
+    @property
+    def reusable(self) -> list[int]:
+        """The start of the prompt whose rows it need not see. The last row gives the samples their first tokens."""
+        if self.scores_prompt or self.request.routing:
+            return []
+        return self.request.prompt[: self.targets[0][0] - 1 if self.targets else -1]
 
     @property
     def unfinished(self) -> list[Continuation]:
@@ -110,6 +128,10 @@ class Generation:
         if self.prompt_top_logprobs:
             self.prompt_top_logprobs[self.piece.start + 1 :] = [likeliest for _, _, likeliest in rows]
 
+    def route(self, routing: bytes) -> None:
+        """That of `piece`."""
+        self.prompt_routing[self.piece.start * (len(routing) // len(self.piece)) :] = routing
+
     def outcome(self) -> SampleResult | PissaError:
         """Once nothing is unfinished."""
         if self.error:
@@ -120,6 +142,7 @@ class Generation:
                 logprobs=each.logprobs,
                 stop_reason="stop" if each.stopped else "length",
                 top_logprobs=each.top_logprobs or None,
+                routing=each.routing.hex() if self.request.routing else None,
             )
             for each in self.samples
         ]
@@ -128,4 +151,6 @@ class Generation:
             prompt_logprobs=self.prompt_logprobs,
             prompt_top_logprobs=self.prompt_top_logprobs,
             cached_tokens=self.cached_tokens,
+            prompt_target_logprobs=[self.target_logprobs[pair] for pair in self.request.prompt_targets] or None,
+            prompt_routing=self.prompt_routing.hex() or None,
         )

@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 
 from pissa_serve.actors.distributed.refusals import NoRoomError
+from pissa_serve.actors.models.routing import RoutingShape, required
 from pissa_serve.actors.models.vocabulary import check_ids
 from pissa_serve.clients.errors import InvalidRequestError, TooLargeError
 from pissa_serve.clients.schemas.sampling import SampleRequest
 
 MAX_LIKELIEST = 2**21
 """The most alternatives that one result may hold: every rank keeps them as Python objects."""
+MAX_ROUTING_BYTES = 2**26
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,9 @@ def sample_length(request: SampleRequest, vocab_size: int, max_sequence_tokens: 
     """
     check_ids("The prompt", request.prompt, vocab_size)
     check_ids("The stop list", [each for each in request.stop if isinstance(each, int)], vocab_size)
+    check_ids("prompt_targets", [token for _, token in request.prompt_targets], vocab_size)
+    if (last := max((position for position, _ in request.prompt_targets), default=0)) >= len(request.prompt):
+        raise InvalidRequestError(f"prompt_targets has the position {last:,}, which is beyond the prompt's end.")
     length = len(request.prompt) + (request.max_tokens or 1)
     limits = {"max_sequence_tokens": max_sequence_tokens, "cache_tokens": cache_tokens or max_sequence_tokens}
     for setting, limit in limits.items():
@@ -51,6 +56,16 @@ def sample_length(request: SampleRequest, vocab_size: int, max_sequence_tokens: 
         length = min(max_sequence_tokens, len(request.prompt) + max(1, fitting))
     _check_likeliest(request, vocab_size, length - len(request.prompt))
     return length
+
+
+def check_wanted_routing(request: SampleRequest, length: int, shape: RoutingShape | None) -> None:
+    """`length` is the request's `sample_length`."""
+    tokens = len(request.prompt) + request.num_samples * (length - len(request.prompt))
+    if request.routing and tokens > (most := MAX_ROUTING_BYTES // required(shape).token_bytes):
+        raise TooLargeError(
+            f"The request could reach {tokens:,} tokens, and a result holds the routing of {most:,}. "
+            "Ask for fewer samples, or set a lower max_tokens."
+        )
 
 
 def _check_likeliest(request: SampleRequest, vocab_size: int, new_tokens: int) -> None:

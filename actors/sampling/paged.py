@@ -1,6 +1,7 @@
 """The cache of a Megatron stage: blocks of one arena, which samples take as they grow."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -56,9 +57,12 @@ class PagedCache:
         return Batches(groups, self._arena, owners.numbers, owners.count, owners.adapt)
 
     def _ready(self, batch: Batch) -> ReadyPass:
+        visited: dict[int, Tensor] = {}
+        batch = replace(batch, visited=visited)
+
         def run() -> Tensor | None:
             outputs: list[Tensor] = []
             run_forward(self._stage, [batch], lambda _, hidden: outputs.append(hidden))
             return outputs[0] if outputs else None
 
-        return ReadyPass(batch.owners, run)
+        return ReadyPass(batch.owners, run, visited)

@@ -29,10 +29,9 @@ class Reuse:
         """For prompts that have their blocks and nothing in them."""
         sources, targets, own = [], [], self._groups.place.dp
         for generation in generations:
-            if generation.owner is None or generation.scores_prompt:  # scores need every token's hidden state
+            if generation.owner is None or not (wanted := generation.reusable):
                 continue
-            # The last token is always computed, since the samples' first tokens come from it.
-            prefixes, wanted = self._replicas[generation.replica].prefixes, generation.request.prompt[:-1]
+            prefixes = self._replicas[generation.replica].prefixes
             prefix, count = prefixes.closest(generation.owner, wanted)
             generation.prompt.cached = generation.cached_tokens = count if count >= MIN_TOKENS else 0
             if prefix and generation.replica == own:

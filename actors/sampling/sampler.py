@@ -7,12 +7,13 @@ from pissa_serve.actors.adapters.state import AdapterState
 from pissa_serve.actors.adapters.store import AdapterStore
 from pissa_serve.actors.models.adapting import adapt_with
 from pissa_serve.actors.models.packing import fill
+from pissa_serve.actors.models.routing import routing_shape
 from pissa_serve.actors.models.stage import Stage
 from pissa_serve.actors.sampling.batches import Fill, fill_tokens
 from pissa_serve.actors.sampling.cache import Owners, SampleCache, Scheduler
 from pissa_serve.actors.sampling.drafts import Draft, Heard, draft
 from pissa_serve.actors.sampling.generation import Generation
-from pissa_serve.actors.sampling.orders import SamplerSettings, SampleWork, sample_length
+from pissa_serve.actors.sampling.orders import SamplerSettings, SampleWork, check_wanted_routing, sample_length
 from pissa_serve.actors.sampling.prefixes import Owner
 from pissa_serve.actors.sampling.steps import Stepper
 from pissa_serve.actors.sampling.stopping import StopRules
@@ -85,6 +86,7 @@ class SamplingEngine:
     def _accept(self, work: SampleWork) -> None:
         settings, vocab_size = self._settings, self._stage.architecture.vocab_size
         length = sample_length(work.request, vocab_size, settings.max_sequence_tokens, settings.cache_tokens)
+        check_wanted_routing(work.request, length, routing_shape(self._stage.architecture))
         self._stops.check(work.request)
         loads: Counter[int] = Counter()
         for generation in self._generations if settings.mixing else ():

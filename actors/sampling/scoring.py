@@ -3,13 +3,15 @@
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from pissa_serve.actors.distributed.shares import join_shares
 from pissa_serve.actors.kernels.row_groups import RowGroups
 from pissa_serve.actors.models.batch import Adapt
-from pissa_serve.actors.models.head import row_chunks
+from pissa_serve.actors.models.head import Targets, row_chunks, score_targets
+from pissa_serve.actors.models.segments import Segments
 from pissa_serve.actors.models.stage import Stage
 from pissa_serve.clients.schemas.sampling import Likeliest
 
@@ -41,6 +43,16 @@ def score_picks(
             columns += [likeliest, (best - total).clamp_(min=_LEAST)]
         scored.append(torch.cat([column.double() for column in columns], 1))
     return torch.cat(scored).flatten()
+
+
+def score_chosen(
+    stage: Stage, hidden: Tensor, owners: RowGroups, adapt: Adapt | None, tokens: Sequence[Sequence[int]]
+) -> Tensor:
+    """fp64, end to end: the log-probabilities of each row's tokens, which differ from one another."""
+    device = stage.groups.device
+    ids = torch.tensor([token for row in tokens for token in row]).to(device)
+    by_row = Segments.of(np.array([len(row) for row in tokens]), device)
+    return score_targets(stage, owners, adapt, hidden, Targets(ids, by_row))[0].clamp(min=_LEAST).double()
 
 
 def read_row(values: Iterator[float], alternatives: int, wanted: int) -> tuple[int, float, Likeliest]:

@@ -1,6 +1,7 @@
 """The sampler's two passes: filling the cache, and giving each running sample a token."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -14,7 +15,8 @@ from pissa_serve.actors.sampling.batches import Fill, Row, fill_tokens
 from pissa_serve.actors.sampling.cache import Owners, SampleCache
 from pissa_serve.actors.sampling.choosing import Choices, draw
 from pissa_serve.actors.sampling.generation import Generation
-from pissa_serve.actors.sampling.scoring import read_row, row_size, score_picks
+from pissa_serve.actors.sampling.routes import share_routes
+from pissa_serve.actors.sampling.scoring import read_row, row_size, score_chosen, score_picks
 
 
 @dataclass(frozen=True)
@@ -36,9 +38,16 @@ class Stepper:
                 rows[fill[0]] = range(start, stop)
             start = stop
 
-        hidden = self.cache.prefill(mine, self.owners).run()
+        ready = self.cache.prefill(mine, self.owners)
+        hidden, fresh = ready.run(), [generation for generation, _ in fills if generation.fresh]
         ends = [generation.piece.stop for generation, _ in fills]
-        self._read([generation for generation, _ in fills if generation.fresh], hidden, rows)
+        if any(generation.request.routing for generation in fresh):
+            routes = share_routes(self.stage, ready.visited, [(fill[0], len(fill_tokens(fill))) for fill in fills])
+            for (generation, _), routing in zip(fills, routes, strict=True):
+                if generation.fresh and generation.request.routing:
+                    generation.route(routing)
+        self._read_targets([generation for generation in fresh if generation.piece_targets], hidden, rows)
+        self._read(fresh, hidden, rows)
         for (generation, sample), end in zip(fills, ends, strict=True):
             generation.prompt.cached = end
             if sample:
@@ -57,6 +66,10 @@ class Stepper:
             outputs = [score_picks(self.stage, hidden, ready.owners, self.owners.adapt, choices.choose, alternatives)]
         by_replica = [[row for row in rows if row[0].replica == replica] for replica in range(groups.dp.size())]
         values = iter(self._share(outputs, [row_size(alternatives) * len(each) for each in by_replica]))
+        if any(generation.request.routing for generation, _ in rows):
+            routes = share_routes(self.stage, ready.visited, [(generation, 1) for generation, _ in rows])
+            for (generation, sample), routing in zip(rows, routes, strict=True):
+                sample.routing += routing if generation.request.routing else b""
         for generation, sample in itertools.chain(*by_replica):
             sample.held.cached += 1
             generation.take(sample, *read_row(values, alternatives, generation.request.top_logprobs))
@@ -78,6 +91,28 @@ class Stepper:
             return score_picks(stage, earlier, owners, adapt, lambda _, rows: targets[rows], alternatives)
         logprobs = score_rows(stage, owners, adapt, earlier, targets)[0]  # which leaves the vocabulary in shares
         return torch.stack((targets.double(), logprobs.double()), 1).flatten()
+
+    def _read_targets(
+        self, asking: Sequence[Generation], hidden: Tensor | None, pieces: Mapping[Generation, range]
+    ) -> None:
+        """Score the chosen tokens that these pieces predict. A position's logits are computed once."""
+        if not asking:
+            return
+        by_row: dict[int, list[int]] = defaultdict(list)
+        counts = {}
+        for generation in (each for each in asking if each in pieces):
+            before, first = len(by_row), pieces[generation].start - generation.piece.start
+            for position, token in generation.piece_targets:
+                by_row[first + position - 1].append(token)
+            counts[generation] = len(by_row) - before
+        outputs = []
+        if hidden is not None and by_row:
+            owners, rows = self.owners.of_rows(counts, self.stage.groups.device), hidden[self._put(list(by_row))]
+            outputs = [score_chosen(self.stage, rows, owners, self.owners.adapt, list(by_row.values()))]
+        by_replica = [[g for g in asking if g.replica == replica] for replica in range(self.stage.groups.dp.size())]
+        values = iter(self._share(outputs, [sum(len(g.piece_targets) for g in each) for each in by_replica]))
+        for generation in itertools.chain(*by_replica):
+            generation.target_logprobs |= {target: next(values) for target in generation.piece_targets}
 
     def _read(self, fresh: Sequence[Generation], hidden: Tensor | None, pieces: Mapping[Generation, range]) -> None:
         """Score the prompts that want it, and give the samples of those that are complete their first token."""

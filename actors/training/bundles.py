@@ -34,14 +34,15 @@ class Bundle:
 def bundle(columns: Columns, loss: Loss, budget: int, branching: bool) -> list[Bundle]:
     """They depend on the batch alone. None needs more rows than `budget`, or than its longest sequence or its pair."""
     starts, lengths = columns.starts, columns.lengths
-    texts = [columns.tokens[starts[n] * ITEM_BYTES : starts[n + 1] * ITEM_BYTES] for n in range(len(lengths))]
+    records, width = _records(columns)
+    texts = [records[starts[n] * width : starts[n + 1] * width] for n in range(len(lengths))]
     units = [range(first, first + loss.together) for first in range(0, len(texts), loss.together)]
     bundles: list[Bundle] = []
     previous = b""
     for unit in sorted(units, key=lambda unit: texts[unit[0]]):  # which makes neighbours of those that begin alike
         shared = []
         for sequence in unit:
-            shared.append(_shared_tokens(previous, texts[sequence], branching))
+            shared.append(_shared_tokens(previous, texts[sequence], width, branching))
             previous = texts[sequence]
         added, longest = sum(lengths[unit.start : unit.stop]) - sum(shared), max(lengths[unit.start : unit.stop])
         if not shared[0] or bundles[-1].rows + added > max(budget, bundles[-1].longest, longest):
@@ -52,12 +53,20 @@ def bundle(columns: Columns, loss: Loss, budget: int, branching: bool) -> list[B
     return sorted(bundles, key=lambda each: each.sequences[0])
 
 
-def _shared_tokens(previous: bytes, text: bytes, branching: bool) -> int:
+def _records(columns: Columns) -> tuple[bytes, int]:
+    """All that decides what a token's row computes, and its bytes for each token."""
+    if columns.routing is None:
+        return columns.tokens, ITEM_BYTES
+    parts = [np.frombuffer(column, np.uint8).reshape(columns.size, -1) for column in (columns.tokens, columns.routing)]
+    return np.hstack(parts).tobytes(), ITEM_BYTES + columns.widths["routing"]
+
+
+def _shared_tokens(previous: bytes, text: bytes, width: int, branching: bool) -> int:
     if text == previous:
-        return len(text) // ITEM_BYTES
-    least = ITEM_BYTES * max(1, int(WORTH_SHARING * len(text) / ITEM_BYTES))
+        return len(text) // width
+    least = width * max(1, int(WORTH_SHARING * len(text) / width))
     if not branching or text[:least] != previous[:least]:
         return 0
-    count = min(len(text), len(previous)) // ITEM_BYTES
-    differs = np.frombuffer(text, "<i4", count) != np.frombuffer(previous, "<i4", count)
-    return int(differs.argmax()) if differs.any() else count
+    size = min(len(text), len(previous))
+    differs = np.frombuffer(text, np.uint8, size) != np.frombuffer(previous, np.uint8, size)
+    return (int(differs.argmax()) if differs.any() else size) // width

@@ -1,7 +1,7 @@
 """Lay out some bundles as the rows of one micro-batch, with what the head has to score."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pissa_serve.actors.models.batch import Adapt, Batch, Tree, pack_column, positions_in
 from pissa_serve.actors.models.head import Targets
+from pissa_serve.actors.models.routing import routing_shape
 from pissa_serve.actors.models.segments import Segments
 from pissa_serve.actors.models.stage import Stage
 from pissa_serve.actors.training.bundles import Bundle
@@ -49,28 +50,39 @@ def lay_out(stage: Stage, rows: TokenRows, bundles: Sequence[Bundle], adapt: Ada
     sequences = [sequence for each in bundles for sequence in each.sequences]
     sizes, own = [rows.sizes[sequence] for sequence in sequences], rows.of(sequences)
 
-    def pack(tokens: Tensor, sizes: Sequence[tuple[int, int]], tree: Tree | None = None) -> Batch:
-        owners, multiple = len(rows.spans), place.layout.tp
-        return pack_column(tokens, sizes, owners=owners, multiple=multiple, device=device, adapt=adapt, tree=tree)
+    def pack(chosen: Tensor, sizes: Sequence[tuple[int, int]], tree: Tree | None = None) -> Batch:
+        """With a row for each of these of the pass's tokens."""
+        tokens, owners, multiple = rows.tokens[chosen], len(rows.spans), place.layout.tp
+        batch = pack_column(tokens, sizes, owners=owners, multiple=multiple, device=device, adapt=adapt, tree=tree)
+        return _with_routing(stage, batch, rows, chosen)
 
     shared = [count for each in bundles for count in each.shared]
     if not any(shared):
         targets = Targets(rows.targets[own].to(device)) if place.last_stage else None
-        return MicroBatch(pack(rows.tokens[own], sizes), sizes, own, targets)
+        return MicroBatch(pack(own, sizes), sizes, own, targets)
 
     lengths = np.array([length for _, length in sizes])
     row_of, ends = _grow_trees(lengths, shared)
-    tokens, positions = np.empty((2, len(ends)), np.int64)
-    tokens[row_of], positions[row_of] = rows.tokens[own].numpy(), positions_in(lengths)
+    chosen, positions = np.empty((2, len(ends)), np.int64)
+    chosen[row_of], positions[row_of] = own.numpy(), positions_in(lengths)
     # A tree's first row is its only one at position 0, and a pair that shares nothing makes two trees.
     roots = np.flatnonzero(positions == 0)
     owners = [owner for (owner, _), count in zip(sizes, shared, strict=True) if not count]
     tree_sizes = list(zip(owners, (ends[roots] - roots).tolist(), strict=True))
     branches = (np.diff(positions) != 1).sum() >= len(roots)
-    batch = pack(torch.from_numpy(tokens), tree_sizes, Tree(positions, ends) if branches else None)
+    batch = pack(torch.from_numpy(chosen), tree_sizes, Tree(positions, ends) if branches else None)
     if not place.last_stage:
         return MicroBatch(batch, sizes, own, None)
     return MicroBatch(batch, sizes, own, *_merge_targets(row_of, rows.targets[own].numpy(), device))
+
+
+def _with_routing(stage: Stage, batch: Batch, rows: TokenRows, chosen: Tensor) -> Batch:
+    shape, place = routing_shape(stage.architecture), stage.groups.place
+    if shape is None or (replayed := rows.replayed(chosen, shape)) is None:
+        return batch
+    padding = replayed.new_full((len(batch.tokens) - len(replayed), *replayed.shape[1:]), -1)
+    share = torch.cat((replayed, padding)).chunk(place.layout.tp)[place.tp]
+    return replace(batch, replayed=share.to(stage.groups.device))
 
 
 def _grow_trees(lengths: NDArray[np.int64], shared: Sequence[int]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

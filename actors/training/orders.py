@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from pissa_serve.actors.models.routing import RoutingShape, required
 from pissa_serve.actors.models.vocabulary import check_ids
 from pissa_serve.actors.sampling.orders import SamplerSettings
 from pissa_serve.clients.errors import InvalidRequestError
@@ -98,6 +99,19 @@ def check_columns(columns: Columns, loss: Loss, vocab_size: int, max_sequence_to
         undefined = np.isnan(np.frombuffer(getattr(columns, name) or b"", "<f4"))
         if undefined.any():
             raise InvalidRequestError(f"Datum {first_datum(undefined)} has NaN in its {name}.")
+
+
+def check_routing(columns: Columns, shape: RoutingShape | None) -> None:
+    if columns.routing is None:
+        return
+    shape = required(shape)
+    if columns.widths["routing"] != shape.token_bytes:
+        raise InvalidRequestError(
+            f"routing has {columns.widths['routing']:,} bytes for each token, and this model's has "
+            f"{shape.token_bytes:,}. A datum takes the result's prompt_routing and then its sample's routing."
+        )
+    if (expert := shape.read(columns.routing).max()) >= shape.experts:
+        raise InvalidRequestError(f"routing names the expert {expert}, but the model has {shape.experts}.")
 
 
 def _check_inputs(columns: Columns, loss: Loss) -> None:

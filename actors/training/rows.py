@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from pissa_serve.actors.models.batch import positions_in
+from pissa_serve.actors.models.routing import RoutingShape
 from pissa_serve.clients.schemas.columns import Columns
 
 
@@ -30,6 +31,17 @@ class TokenRows:
         self.tokens, self.targets = torch.from_numpy(ids)
         self.loss_inputs = torch.from_numpy(inputs)
         """[3, rows]: weights, the sampling policy's log-probabilities, and advantages."""
+        self._routings = [batch.routing for batch in batches]
+
+    def replayed(self, rows: Tensor, shape: RoutingShape) -> Tensor | None:
+        """[rows, layers, k], with -1 for the rows of batches without routing. None if none of them has any."""
+        table = None
+        for routing, span in zip(self._routings, self.spans, strict=True):
+            if routing and (own := (rows >= span.start) & (rows < span.stop)).any():
+                if table is None:
+                    table = torch.full((len(rows), shape.layers, shape.top_k), -1, dtype=torch.int16)
+                table[own] = torch.from_numpy(shape.read(routing)[rows[own].numpy() - span.start].astype(np.int16))
+        return table
 
     def of(self, sequences: Sequence[int]) -> Tensor:
         """The rows of these sequences, in this order."""

@@ -10,7 +10,7 @@ from pydantic import Field, StringConstraints, model_validator
 
 from pissa_serve.clients.errors import InvalidRequestError
 from pissa_serve.clients.schemas.arrays import read_column, read_lengths
-from pissa_serve.clients.schemas.base import Answer, Schema
+from pissa_serve.clients.schemas.base import ADDED, Answer, GrownSchema, Schema
 from pissa_serve.clients.schemas.problems import validated
 from pissa_serve.clients.schemas.training import (
     MAX_SEQUENCE_TOKENS,
@@ -24,14 +24,15 @@ from pissa_serve.clients.schemas.training import (
 )
 
 ITEM_BYTES = 4
-"""Every buffer holds little-endian int32 or float32."""
+"""Every buffer but `routing` holds little-endian int32 or float32."""
 ID_COLUMNS = ("tokens", "targets")
 FLOAT_COLUMNS = ("weights", "logprobs", "advantages")
+COLUMNS = (*ID_COLUMNS, *FLOAT_COLUMNS, "routing")
 MAX_PARTS = 4096
 BatchName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
 
 
-class Columns(Schema):
+class Columns(GrownSchema):
     """Sequences laid end to end. Each column has one value for each token, with the meaning that it has in a Datum."""
 
     offsets: bytes = Field(
@@ -45,12 +46,13 @@ class Columns(Schema):
     weights: bytes | None = Field(None, description="float32. Default: ones.", repr=False)
     logprobs: bytes | None = Field(None, description="float32.", repr=False)
     advantages: bytes | None = Field(None, description="float32.", repr=False)
+    routing: Annotated[bytes | None, ADDED] = Field(None, description="As in a Datum, decoded.", repr=False)
 
     @classmethod
     def of(cls, data: Iterable[Datum]) -> Self:
         data = list(data)
         columns = {name: _column(data, name) for name in (*ID_COLUMNS, *FLOAT_COLUMNS)}
-        return cls._checked([len(datum.tokens) for datum in data], columns)
+        return cls._checked([len(datum.tokens) for datum in data], columns | {"routing": _routing(data)})
 
     @classmethod
     def from_arrays(
@@ -62,10 +64,11 @@ class Columns(Schema):
         weights: Any = None,
         logprobs: Any = None,
         advantages: Any = None,
+        routing: Iterable[str] | None = None,
     ) -> Self:
         """From NumPy arrays or torch tensors: each a matrix, a list of rows, or flat with the sequences end to end.
 
-        `lengths` cuts padding off the ends of rows, and divides what is flat.
+        `lengths` cuts padding off the ends of rows, and divides what is flat. `routing` has a string for each sequence.
         """
         given = {"weights": weights, "logprobs": logprobs, "advantages": advantages}
         arrays = {"targets": targets} | {name: values for name, values in given.items() if values is not None}
@@ -76,6 +79,8 @@ class Columns(Schema):
             columns[name], own_sizes = read_column(name, values, cuts, ids=name in ID_COLUMNS)
             if own_sizes != sizes:
                 raise InvalidRequestError(f"{name} has another shape than tokens.")
+        if routing is not None:
+            columns["routing"] = _joined_routing(list(routing), sizes)
         return cls._checked(sizes, columns)
 
     @classmethod
@@ -100,14 +105,18 @@ class Columns(Schema):
         """In tokens."""
         return len(self.tokens) // ITEM_BYTES
 
+    @property
+    def widths(self) -> dict[str, int]:
+        """The bytes that a token takes in each column that is there."""
+        return {name: len(column) // self.size for name in COLUMNS if (column := getattr(self, name)) is not None}
+
     def sequences(self, start: int, stop: int) -> "Columns":
         """These consecutive ones, as a batch of their own."""
         if (start, stop) == (0, len(self.lengths)):
             return self
         first, last = self.starts[start], self.starts[stop]
         offsets = array("i", [offset - first for offset in self.starts[start : stop + 1]])
-        span = slice(first * ITEM_BYTES, last * ITEM_BYTES)
-        columns = {name: getattr(self, name) and getattr(self, name)[span] for name in (*ID_COLUMNS, *FLOAT_COLUMNS)}
+        columns = {name: getattr(self, name)[first * width : last * width] for name, width in self.widths.items()}
         return Columns.model_construct(offsets=offsets.tobytes(), **columns)
 
     def picked(self, sequences: Sequence[int]) -> "Columns":
@@ -115,11 +124,10 @@ class Columns(Schema):
         if list(sequences) == list(range(len(self.lengths))):
             return self
         offsets = array("i", accumulate((self.lengths[sequence] for sequence in sequences), initial=0))
-        spans = [slice(self.starts[n] * ITEM_BYTES, self.starts[n + 1] * ITEM_BYTES) for n in sequences]
         columns: dict[str, Any] = {}
-        for name in (*ID_COLUMNS, *FLOAT_COLUMNS):
+        for name, width in self.widths.items():
             column = getattr(self, name)
-            columns[name] = column and b"".join(column[span] for span in spans)
+            columns[name] = b"".join(column[self.starts[n] * width : self.starts[n + 1] * width] for n in sequences)
         return Columns.model_construct(offsets=offsets.tobytes(), **columns)
 
     @model_validator(mode="after")
@@ -134,6 +142,8 @@ class Columns(Schema):
             column = getattr(self, name)
             if column is not None and len(column) != self.starts[-1] * ITEM_BYTES:
                 raise ValueError(f"there are {self.starts[-1]:,} tokens, but {name} has {len(column):,} bytes")
+        if self.routing is not None and (not self.routing or len(self.routing) % self.size):
+            raise ValueError(f"routing is not that of {self.size:,} tokens")
         return self
 
 
@@ -190,6 +200,26 @@ class StepScores(Scores):
     def as_lists(self) -> TrainStepResult:
         step: dict[str, Any] = {"grad_norm": self.grad_norm, "step": self.step, "passes": self.passes}
         return TrainStepResult.model_construct(loss=self.loss, logprobs=super().as_lists().logprobs, **step)
+
+
+def _routing(data: list[Datum]) -> bytes | None:
+    if all(datum.routing is None for datum in data):
+        return None
+    return _joined_routing([datum.routing for datum in data], [len(datum.tokens) for datum in data])
+
+
+def _joined_routing(rows: Sequence[str | None], lengths: Sequence[int]) -> bytes:
+    if len(rows) != len(lengths):
+        raise InvalidRequestError(f"There are {len(lengths):,} sequences, but routing for {len(rows):,}.")
+    for index, (row, length) in enumerate(zip(rows, lengths, strict=True)):
+        if not isinstance(row, str):
+            raise InvalidRequestError(f"Datum {index} has no routing, though others have.")
+        if len(row) * lengths[0] != len(rows[0] or "") * length:
+            raise InvalidRequestError(f"The routing of datum {index} or of datum 0 is for another number of tokens.")
+    try:
+        return bytes.fromhex("".join(filter(None, rows)))
+    except ValueError:
+        raise InvalidRequestError("routing must be hexadecimal, as the sampler gives it.") from None
 
 
 def _column(data: list[Datum], name: str) -> bytes | None:

@@ -2,9 +2,9 @@
 
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, StringConstraints, model_validator
 
-from pissa_serve.clients.schemas.base import Answer, Schema, at_most
+from pissa_serve.clients.schemas.base import ADDED, Answer, GrownSchema, Schema, at_most
 
 MAX_SEQUENCE_TOKENS = 2**20
 MAX_SEQUENCES = 2**16
@@ -29,6 +29,8 @@ PerToken = Annotated[
     BeforeValidator(_as_list),
 ]
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
+Routing = Annotated[str, StringConstraints(pattern=r"^(?:[0-9a-f]{2})+$")]
+"""Hexadecimal, and equally long for each token, so that two are joined as strings."""
 LossName = Literal["cross_entropy", "importance_sampling", "ppo", "cispo", "dro", "gspo", "dpo"]
 AdapterDType = Literal["float32", "bfloat16"]
 
@@ -43,7 +45,7 @@ _LOSS_DEFAULTS: dict[LossName, dict[str, float]] = {
 }
 
 
-class Datum(Schema):
+class Datum(GrownSchema):
     """One sequence. `targets[i]` is the token to predict after `tokens[: i + 1]`; all lists are equally long."""
 
     tokens: PerToken[TokenId]
@@ -51,12 +53,17 @@ class Datum(Schema):
     weights: PerToken[float] | None = Field(None, description="Multiplies each token's loss. Default: ones.")
     logprobs: PerToken[float] | None = Field(None, description="For RL losses: the targets' under the sampling policy.")
     advantages: PerToken[float] | None = Field(None, description="For RL losses.")
+    routing: Annotated[Routing | None, ADDED] = Field(
+        None, description="The experts that the sampler chose for these tokens. The pass takes the same.", repr=False
+    )
 
     @model_validator(mode="after")
     def _check_lengths(self) -> Self:
         for name in ("targets", "weights", "logprobs", "advantages"):
             if (values := getattr(self, name)) is not None and len(values) != len(self.tokens):
                 raise ValueError(f"there are {len(self.tokens)} tokens but {len(values)} {name}")
+        if self.routing and len(self.routing) % (2 * len(self.tokens)):
+            raise ValueError(f"routing is not that of {len(self.tokens)} tokens")
         return self
 
 

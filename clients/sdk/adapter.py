@@ -14,6 +14,7 @@ from pissa_serve.clients.schemas.checkpoints import CheckpointInfo, Engine, Save
 from pissa_serve.clients.schemas.columns import BatchRequest, ForwardBatch, TrainStepBatch
 from pissa_serve.clients.schemas.init import ExpertFormat
 from pissa_serve.clients.schemas.problems import validated
+from pissa_serve.clients.schemas.sampling import IN_FLIGHT, InFlight
 from pissa_serve.clients.schemas.training import Loss, LossName, PassResult, StepRequest, StepResult, TrainStepResult
 from pissa_serve.clients.sdk.batches import Batch, as_columns, submit_batch
 from pissa_serve.clients.sdk.download import download_files
@@ -42,6 +43,7 @@ class Adapter(Connected[Transport]):
         super().__init__(transport)
         self.id = adapter_id
         self._path = f"/v1/adapters/{segment(adapter_id)}"
+        self._model: str | None = None
         self._turn = asyncio.Lock()
         self._lost_pass = False
         """Whether a `forward_backward` since the last step has raised. The server may not know of it."""
@@ -156,8 +158,16 @@ class Adapter(Connected[Transport]):
         return written
 
     @operation
-    def sampler(self) -> Flow[Sampler[Transport]]:
-        """Freeze the adapter as the requests so far leave it, to sample from while training goes on."""
+    def sampler(self, *, in_flight: bool = False) -> Flow[Sampler[Transport]]:
+        """Freeze the adapter as the requests so far leave it, to sample from while training goes on.
+
+        With `in_flight` it does not wait, and the adapter's earlier in-flight samplers move on to these weights too.
+        """
+        if in_flight:
+            if self._model is None:
+                self._model = (yield from ask(self._transport, AdapterInfo, "GET", self._path, patient=True)).model
+            save = yield from self._save(format="sampler", name=IN_FLIGHT, overwrite=True)
+            return Sampler(self._transport, self._model, None, in_flight=InFlight(adapter=self.id, seq=save.seq or 0))
         saved = yield from (yield from self._save(format="sampler")).outcome()
         return Sampler(self._transport, saved.model, saved.id, temporary=True)
 

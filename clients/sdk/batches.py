@@ -9,7 +9,7 @@ import msgpack
 
 from pissa_serve.clients.errors import TooLargeError
 from pissa_serve.clients.schemas.base import Item
-from pissa_serve.clients.schemas.columns import FLOAT_COLUMNS, ID_COLUMNS, ITEM_BYTES, MAX_PARTS, BatchRequest, Columns
+from pissa_serve.clients.schemas.columns import ITEM_BYTES, MAX_PARTS, BatchRequest, Columns
 from pissa_serve.clients.schemas.futures import Receipt
 from pissa_serve.clients.schemas.problems import validated
 from pissa_serve.clients.schemas.training import Datum, PassRequest
@@ -96,4 +96,4 @@ def _check_longest(columns: Columns, limit: int) -> None:
 
 
 def _token_bytes(columns: Columns) -> int:
-    return ITEM_BYTES * sum(getattr(columns, name) is not None for name in (*ID_COLUMNS, *FLOAT_COLUMNS))
+    return sum(columns.widths.values())

@@ -24,7 +24,7 @@ class Future(Connected[Transport], Generic[Transport, Item]):
 
     def __init__(self, transport: Transport, receipt: Receipt, result: type[Item]) -> None:
         super().__init__(transport)
-        self.id, self.adapter = receipt.id, receipt.adapter
+        self.id, self.adapter, self.seq = receipt.id, receipt.adapter, receipt.seq
         self._answer, self._ticket = result, Ticket(receipt.id)
         self._result: Item | None = None
         self._cancel_path = f"/v1/futures/{segment(receipt.id)}/cancel"

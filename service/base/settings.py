@@ -84,6 +84,9 @@ class Settings(BaseSettings):
         """A tenant's own part of the store."""
         return f"{self.store_location}/tenants/{tenant}"
 
+    def checkpoint(self, tenant: str, checkpoint_id: str) -> str:
+        return f"{self.home(tenant)}/checkpoints/{checkpoint_id}"
+
     def snapshots(self, tenant: str, adapter_id: str) -> str:
         """Outside the tenant's home, where an init job could write."""
         return f"{self.store_location}/snapshots/{tenant}/{adapter_id}"

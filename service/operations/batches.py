@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from pissa_serve.clients.errors import InvalidRequestError, TooLargeError, TooManyRequestsError
-from pissa_serve.clients.schemas.columns import FLOAT_COLUMNS, ID_COLUMNS, ITEM_BYTES, Columns, Parts
+from pissa_serve.clients.schemas.columns import COLUMNS, Columns, Parts
 from pissa_serve.clients.schemas.training import MAX_SEQUENCES
 from pissa_serve.service.base.principal import Principal
 from pissa_serve.service.base.settings import Settings
@@ -65,11 +65,13 @@ def join(pieces: Sequence[Columns], noun: str = "Part") -> Columns:
     lengths = np.concatenate([np.diff(np.frombuffer(piece.offsets, "<i4")) for piece in pieces])
     if len(lengths) > MAX_SEQUENCES:
         raise TooLargeError(f"The batch has {len(lengths):,} sequences. A request may have {MAX_SEQUENCES:,}.")
-    names = [name for name in (*ID_COLUMNS, *FLOAT_COLUMNS) if any(getattr(piece, name) for piece in pieces)]
-    if (size := int(lengths.sum()) * ITEM_BYTES * len(names)) > MAX_BATCH_BYTES:
+    widths = {name: max(piece.widths.get(name, 0) for piece in pieces) for name in COLUMNS}
+    if len({piece.widths.get("routing") for piece in pieces} - {None}) > 1:
+        raise InvalidRequestError("The parts differ in the length of a token's routing.")
+    if (size := int(lengths.sum()) * sum(widths.values())) > MAX_BATCH_BYTES:
         raise TooLargeError(f"The batch has {size:,} bytes. A request may have {MAX_BATCH_BYTES:,}.")
     columns = {}
-    for name in names:
+    for name in filter(widths.get, COLUMNS):
         buffers = [getattr(piece, name) for piece in pieces]
         if None in buffers and name != "weights":
             raise InvalidRequestError(f"{noun} {buffers.index(None)} has no {name}, though others have.")

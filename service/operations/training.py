@@ -7,7 +7,7 @@ from typing import Any
 from sqlalchemy.orm import Session
 from starlette.concurrency import run_in_threadpool
 
-from pissa_serve.actors.training.orders import check_columns
+from pissa_serve.actors.training.orders import check_columns, check_routing
 from pissa_serve.clients.errors import PissaError, TooManyRequestsError
 from pissa_serve.clients.schemas.base import Schema
 from pissa_serve.clients.schemas.columns import BatchRequest, Columns, ForwardBatch, Parts
@@ -18,6 +18,7 @@ from pissa_serve.service.operations.batches import MissingPartError, UploadedBat
 from pissa_serve.service.operations.intake import Intake, digest, looked_up
 from pissa_serve.service.records.intake import Entry, Identity, Submission
 from pissa_serve.service.records.payloads import Nothing, Pass, pack_payload
+from pissa_serve.service.records.pools import pool_routing
 from pissa_serve.service.records.requests import FutureState
 
 GROUPED_TOKENS = 2**14
@@ -115,6 +116,7 @@ def _check(request: AnyPass, packed: Callable[[], tuple[Columns, bytes]]) -> Cal
     def check(_: Session, pool: Any) -> Entry:
         columns, payload = packed()
         check_columns(columns, request.loss, pool.facts["vocab_size"], pool.settings["max_sequence_tokens"])
+        check_routing(columns, pool_routing(pool.facts))
         return Entry(payload, columns.size, large_result=request.return_logprobs)
 
     return check

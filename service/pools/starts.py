@@ -10,7 +10,7 @@ from pissa_serve.actors.formats.checkpoint_index import CheckpointIndex, read_in
 from pissa_serve.actors.formats.projection import select_projections
 from pissa_serve.actors.models.stage import Outline
 from pissa_serve.actors.storage.store import ObjectStore, open_store
-from pissa_serve.clients.errors import ArtifactError
+from pissa_serve.clients.errors import ArtifactError, InvalidRequestError, UnavailableError
 from pissa_serve.clients.schemas.lora import LoraSettings
 from pissa_serve.clients.schemas.manifest import SourceRecord
 from pissa_serve.service.base.places import located
@@ -28,6 +28,7 @@ class Starts:
 
     def find(self, request: Request) -> Start:
         if request.kind == "sample":
+            self._check_saved(request.payload.frozen)
             return _sampler(self._settings, request.payload.frozen)
         row = self._journal.adapter(request.adapter)
         if request.kind not in STARTS:
@@ -36,6 +37,14 @@ class Starts:
         if not row.size:
             self._journal.reserve(request, self._snapshot_bytes(start.spec))
         return replace(start, seq=request.seq)
+
+    def _check_saved(self, frozen: Frozen) -> None:
+        """For in-flight weights. The pool may hear of a sample before it hears of their save."""
+        status, error = self._journal.outcome(frozen.save) if frozen.save else (None, None)
+        if status == "queued":
+            raise UnavailableError("Its in-flight weights have not been saved yet.")
+        if error:
+            raise InvalidRequestError(f"The in-flight weights were not saved: {error['message']}")
 
     def _as_it_was(self, row: AdapterRow) -> Start:
         """From its snapshot or seed, with what has changed it since."""

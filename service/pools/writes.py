@@ -11,6 +11,7 @@ from pissa_serve.actors.formats.checkpoint_index import CHECKPOINT_NAME, Checkpo
 from pissa_serve.actors.storage.store import open_store, record_of
 from pissa_serve.actors.training.calls import BeginSave, Freeze
 from pissa_serve.clients.errors import PissaError, StorageError
+from pissa_serve.clients.schemas.sampling import IN_FLIGHT
 from pissa_serve.service.base.places import recorded
 from pissa_serve.service.base.settings import Settings
 from pissa_serve.service.base.store_marker import check_present
@@ -96,12 +97,12 @@ class Writes:
                     cleaners.submit(open_store(self._place(save)).clear)
 
     def _place(self, save: Request) -> str:
-        return f"{self._settings.home(save.tenant)}/checkpoints/{checkpoint_id(save.id)}"
+        return self._settings.checkpoint(save.tenant, checkpoint_id(save.id))
 
     def _checkpoint(self, write: Write, save: Request, index: CheckpointIndex) -> dict[str, Any]:
         adapter, asked = self._journal.adapter(save.adapter), save.payload
         files = write.files or {**index.shards, CHECKPOINT_NAME: record_of([index.encode()])}
-        renewed = asked.format == "sampler" and asked.name is None and asked.ttl_seconds is None
+        renewed = asked.format == "sampler" and asked.name in (None, IN_FLIGHT) and asked.ttl_seconds is None
         seconds = self._settings.sampler_seconds if renewed else asked.ttl_seconds
         return {
             **{name: getattr(adapter, name) for name in ("tenant", "pool", "dtype", "expert_dtype")},

@@ -61,6 +61,11 @@ class Journal:
         query = select(RequestRow.id, RequestRow.payload).where(RequestRow.payload.is_not(None))
         return {row.id: row.payload for row in self._among(query, RequestRow.id, ids)}
 
+    def outcome(self, request_id: str) -> tuple[str | None, dict[str, Any] | None]:
+        """Its status and its error. It has neither once it has been swept from the log."""
+        rows = self._rows(select(RequestRow.status, RequestRow.error).where(RequestRow.id == request_id))
+        return (rows[0].status, rows[0].error) if rows else (None, None)
+
     def standings(self, adapter_ids: Sequence[str]) -> dict[str, Standing]:
         query = select(AdapterRow.id, AdapterRow.position, AdapterRow.pending_passes, AdapterRow.missing_pass)
         rows = self._among(query, AdapterRow.id, adapter_ids)

@@ -15,10 +15,14 @@ ABANDONED_AFTER = timedelta(hours=1)
 IN_THE_WAY_AFTER = timedelta(minutes=5)
 """Well within the SDK's patience, so that a client that was killed in mid-upload does not lock out its successor."""
 MAX_TENANT_PARTS = 2 * MAX_PARTS
+MAX_TOKEN_ROUTING = 2048
+"""In bytes. Parts count towards the quota by their tokens, and their pool is not known yet."""
 
 
 def put(connection: Connection, settings: Settings, tenant: str, batch: str, number: int, part: Columns) -> None:
     """Call it under the tenant's lock. A part with the same number is replaced."""
+    if part.widths.get("routing", 0) > MAX_TOKEN_ROUTING:
+        raise TooLargeError(f"A token's routing has more than {MAX_TOKEN_ROUTING:,} bytes, which no model's has.")
     connection.execute(delete(PartRow).filter_by(tenant=tenant, batch=batch, number=number))
     _check_room(connection, settings, tenant, batch, part.size)
     row = {"tenant": tenant, "batch": batch, "number": number, "tokens": part.size}

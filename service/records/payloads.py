@@ -57,13 +57,15 @@ class Source(GrownSchema):
         return [path for path in (self.location, self.start) if path is not None]
 
 
-class Frozen(Schema):
+class Frozen(GrownSchema):
     """A checkpoint to sample from."""
 
     id: str
     location: str
     dtype: AdapterDType
     expert_dtype: AdapterDType | None
+    save: Annotated[str | None, ADDED] = None
+    """The request that writes it, if that had not ended yet."""
 
 
 class Sampling(Schema):

@@ -1,10 +1,12 @@
 """Which pools there are, and which of them should be running."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from sqlalchemy import select, update
 from sqlalchemy.orm import Session
 
+from pissa_serve.actors.models.routing import RoutingShape, routing_shape
 from pissa_serve.clients.errors import InvalidRequestError, NotFoundError
 from pissa_serve.service.base.places import within
 from pissa_serve.service.base.pool_plan import PoolPlan
@@ -62,6 +64,10 @@ class PoolRecords:
                 _want(session, _named(session, plan), plan, configured=True)
 
 
+def pool_routing(facts: Mapping[str, Any]) -> RoutingShape | None:
+    return RoutingShape(*facts["routing"]) if facts.get("routing") else None
+
+
 def serving(session: Session, model: str) -> PoolRow:
     running = session.scalars(_RUNNING).all()
     names = [(row.name, row) for row in running]
@@ -95,5 +101,6 @@ def _want(session: Session, row: PoolRow, plan: PoolPlan, configured: bool) -> N
     row.generation += not row.wanted or row.settings != settings
     row.alias, row.settings = plan.alias, settings
     row.facts = plan.facts.model_dump(mode="json") | {"projections": pack_projections(plan.architecture.projections)}
+    row.facts["routing"] = routing_shape(plan.architecture)
     row.wanted, row.configured, row.started = True, configured, now()
     session.add(row)

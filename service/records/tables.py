@@ -128,7 +128,7 @@ class PoolRow(Owned):
     settings: Mapped[dict[str, Any]]
     """A PoolRequest with nothing left open."""
     facts: Mapped[dict[str, Any]]
-    """A BaseFacts, and the model's `projections`."""
+    """A BaseFacts, and the model's `projections` and `routing`."""
     configured: Mapped[bool]
     """Whether the server's settings started it, rather than the route."""
     wanted: Mapped[bool]

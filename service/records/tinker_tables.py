@@ -32,6 +32,7 @@ class SamplerRow(Owned):
     model: Mapped[str]
     """A pool's name, with the suffix for PiSSA where that applies."""
     checkpoint: Mapped[str | None] = mapped_column(String(64))
+    """Its id. For in-flight weights, `ADAPTER@SEQ`: the save that they are no older than."""
     path: Mapped[str | None]
     """The checkpoint's `tinker://` path, if it has a name."""
 

@@ -76,14 +76,14 @@ STORED_FIELDS = {
     Nothing: "",
     Source: "location peft optimizer start",
     Pass: "columns loss return_logprobs reference step",
-    Columns: "offsets tokens targets weights logprobs advantages",
+    Columns: "offsets tokens targets weights logprobs advantages routing",
     Loss: "name clip_low clip_high beta",
     StepRequest: "learning_rate beta1 beta2 eps weight_decay grad_clip_norm strict",
     SaveRequest: "format name overwrite optimizer dtype expert_format ttl_seconds metadata engine",
     Sampling: "request seed frozen",
     SampleRequest: "prompt num_samples max_tokens temperature top_k top_p seed stop ignore_eos prompt_logprobs "
-    "top_logprobs prompt_top_logprobs",
-    Frozen: "id location dtype expert_dtype",
+    "top_logprobs prompt_top_logprobs prompt_targets routing",
+    Frozen: "id location dtype expert_dtype save",
 }
 """Whoever changes one of these adds a migration that writes the new value into every kept payload, or marks it
 `ADDED`, and then never changes its default."""

@@ -48,7 +48,7 @@ class DescribedLayer(nn.Module):
         )
         self.mixer = _MIXERS[type(layer.mixer)](layer.mixer, number, parts.within(layer.mixer.name))
         within = parts.within(block.name)
-        self.feed_forward = GatedMlp(block, within) if isinstance(block, Mlp) else Mixture(block, within)
+        self.feed_forward = GatedMlp(block, within) if isinstance(block, Mlp) else Mixture(block, number, within)
 
     def forward(self, hidden_states: Tensor, attention_mask: Pass, **_: Any) -> tuple[Tensor, None]:
         if attention_mask.recompute and torch.is_grad_enabled():

@@ -23,9 +23,9 @@ from pissa_serve.actors.models.megatron.weights import rows_of
 
 
 class Mixture(nn.Module):
-    def __init__(self, experts: Experts, parts: Parts) -> None:
+    def __init__(self, experts: Experts, layer: int, parts: Parts) -> None:
         super().__init__()
-        self._experts, self._groups = experts, parts.groups
+        self._experts, self._layer, self._groups = experts, layer, parts.groups
         hidden, own = parts.architecture.decoder.hidden_size, parts.groups.place.experts(experts.count)
         self.router = Router(experts, parts)
         self._gate_up_site, self.gate_up = parts.experts("gate_up_proj" if experts.interleaved else "gate_proj")
@@ -43,7 +43,9 @@ class Mixture(nn.Module):
     def forward(self, rows: Tensor, batch: Batch) -> Tensor:
         """[this rank's share of the tokens, hidden]"""
         owners, tp, run = batch.owners, self._groups.tp, functools.partial(self._run, batch.adapt)
-        weights, chosen = self.router(rows)
+        weights, chosen = self.router(rows, None if batch.replayed is None else batch.replayed[:, self._layer])
+        if batch.visited is not None:
+            batch.visited[self._layer] = chosen
         row_owners = owners.row_owners.chunk(tp.size())[tp.rank()]
         results = visit_experts(rows, chosen, row_owners, owners.owners, len(self.down), self._groups, run)
         output: Tensor = (results * weights[:, :, None]).sum(1)

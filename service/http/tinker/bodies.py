@@ -7,7 +7,7 @@ from pydantic import AfterValidator, ConfigDict, Field, StringConstraints, model
 
 from pissa_serve.clients.schemas.base import Location, Schema, Seed, at_most
 from pissa_serve.clients.schemas.lora import LoraRank
-from pissa_serve.clients.schemas.sampling import MAX_TOP_LOGPROBS
+from pissa_serve.clients.schemas.sampling import MAX_TARGETS, MAX_TOP_LOGPROBS
 from pissa_serve.clients.schemas.training import MAX_SEQUENCE_TOKENS, AdamSettings, Item, Listed, StepRequest
 from pissa_serve.service.http.tinker.names import OWN_LABELS
 from pissa_serve.service.http.tinker.passes import MAX_CHUNKS
@@ -137,12 +137,14 @@ class SaveWeights(Save):
 
 class SaveForSampler(Save):
     sampling_session_seq_id: Counter | None = None
-    kind: Literal["snapshot"] = "snapshot"
+    kind: Literal["snapshot", "inflight"] = "snapshot"
 
     @model_validator(mode="after")
     def _check_purpose(self) -> Self:
         if (self.path is None) == (self.sampling_session_seq_id is None):
             raise ValueError("give either path or sampling_session_seq_id")
+        if self.kind == "inflight" and (self.path or self.ttl_seconds):
+            raise ValueError("an inflight save has no path and no ttl_seconds")
         return self
 
 
@@ -181,6 +183,19 @@ class SamplingParams(Schema):
     top_p: float = 1.0
 
 
+Numbers = Annotated[Listed[Annotated[int, Field(ge=-1, lt=2**31)]], at_most(4 * MAX_TARGETS)]
+
+
+class TargetTensor(Schema):
+    """Row i has the tokens to score at position i + 1 of the prompt. -1 asks for nothing."""
+
+    dtype: Literal["int64"]
+    shape: tuple[Counter, Counter]
+    data: Numbers
+    sparse_crow_indices: Numbers | None = None
+    sparse_col_indices: Numbers | None = None
+
+
 class SampleBody(Body):
     sampling_session_id: Id
     seq_id: Annotated[int, Field(ge=0, lt=2**63)]
@@ -194,7 +209,7 @@ class SampleBody(Body):
     ] = None
     topk_prompt_logprobs: TopK | None = None
     topk_sample_logprobs: TopK | None = None
-    target_prompt_logprobs: Unsupported = None
+    target_prompt_logprobs: TargetTensor | None = None
     prompt_alt_tokens_k: Unsupported = None
 
 

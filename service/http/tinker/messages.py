@@ -29,7 +29,9 @@ _MESSAGES = {
     "Record": "2 fields BatchEntry*, 3 num_datums int64",
     "BatchEntry": "1 key string, 2 value Batch",
     "Batch": "1 data bytes, 2 offsets bytes, 3 dtype int32, 4 trailing_shape int64*",
-    "SampleOutput": "1 sequences Sequence*, 2 prompt_logprobs bytes, 3 prompt_top TopK, 4 cached int32",
+    "SampleOutput": "1 sequences Sequence*, 2 prompt_logprobs bytes, 3 prompt_top TopK, 4 cached int32, "
+    "5 targets Scores",
+    "Scores": "1 dense bytes, 2 sparse_csr Csr, 3 dtype int32, 4 shape int64*",
     "Sequence": "1 stop_reason int32, 2 tokens bytes, 3 logprobs bytes, 4 top TopK",
     "TopK": "1 tokens bytes, 2 logprobs bytes, 3 k uint32, 4 length uint32",
 }

@@ -64,7 +64,7 @@ def stored_adapter(server: Services, principal: Principal, body: LoadWeights) ->
         else:
             lookup = kept_checkpoint if body.path.startswith("checkpoint-") else find_checkpoint
             row = lookup(session, principal, body.path)
-            stored = {"init": row.init} | row.settings
+            stored = {"init": row.init, **(row.settings or {})}
             origin, model = {"checkpoint": row.id}, server.pools.records.get(row.pool).name
     if (asked := _asked(body)) and asked != stored["init"]:
         raise InvalidRequestError(f"{body.path} was initialized as {stored['init']}, and cannot go on as {asked}.")

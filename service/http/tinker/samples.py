@@ -9,6 +9,7 @@ from pissa_serve.clients.schemas.problems import validated
 from pissa_serve.clients.schemas.sampling import Likeliest, SampleResult, SamplingRequest
 from pissa_serve.service.http.tinker.bodies import SampleBody
 from pissa_serve.service.http.tinker.messages import encode
+from pissa_serve.service.http.tinker.targets import layout_of, read_targets, write_targets
 from pissa_serve.service.http.tinker.tensors import FLOAT32, INT32, pack
 
 _STOP_REASONS = {"stop": 0, "length": 1}
@@ -16,21 +17,22 @@ _NO_TOKEN = (0, -99999.0)
 """The SDK turns a position that has only these into None."""
 
 
-def read_sample(body: SampleBody, model: str, checkpoint: str | None) -> SamplingRequest:
+def read_sample(body: SampleBody, model: str, weights: dict[str, Any]) -> SamplingRequest:
     prompt = [token for chunk in body.prompt.chunks for token in chunk.tokens]
     if (last := body.prompt_logprobs_last_n) and not (body.prompt_logprobs and last < len(prompt)):
         raise InvalidRequestError(
             "prompt_logprobs_last_n needs prompt_logprobs, and must be below the prompt's length."
         )
-    stop, top_k = body.sampling_params.stop, body.sampling_params.top_k
+    stop, top_k, targets = body.sampling_params.stop, body.sampling_params.top_k, body.target_prompt_logprobs
     settings = body.sampling_params.model_dump() | {
         "model": model,
-        "checkpoint": checkpoint,
+        **weights,
         "prompt": prompt,
         "num_samples": body.num_samples,
         "prompt_logprobs": bool(body.prompt_logprobs),
         "top_logprobs": body.topk_sample_logprobs or 0,
         "prompt_top_logprobs": body.topk_prompt_logprobs or 0,
+        "prompt_targets": read_targets(targets, len(prompt)) if targets else (),
         "stop": [stop] if isinstance(stop, str) else stop or [],
         "ignore_eos": stop == [],
         "top_k": None if top_k == -1 else top_k,
@@ -38,8 +40,15 @@ def read_sample(body: SampleBody, model: str, checkpoint: str | None) -> Samplin
     return validated(SamplingRequest, settings)
 
 
-def write_sample(result: SampleResult, last_n: int) -> bytes:
+def sample_note(body: SampleBody) -> dict[str, Any]:
+    """What `write_sample` needs to know of the request."""
+    targets = body.target_prompt_logprobs
+    return {"last_n": body.prompt_logprobs_last_n or 0, "targets": targets and layout_of(targets)}
+
+
+def write_sample(result: SampleResult, note: dict[str, Any]) -> bytes:
     """With `last_n` above zero, only so many of the prompt's scores are shown. The SDK turns NaN into None."""
+    last_n, layout = note["last_n"], note.get("targets")
     sequences = [
         {
             "stop_reason": _STOP_REASONS[sample.stop_reason],
@@ -59,6 +68,7 @@ def write_sample(result: SampleResult, last_n: int) -> bytes:
         prompt_logprobs=pack(padded, FLOAT32),
         prompt_top=top,
         cached=result.cached_tokens,
+        targets=layout and write_targets(result.prompt_target_logprobs or (), layout),
     )
 
 

@@ -3,6 +3,7 @@
 import re
 from contextlib import suppress
 from datetime import timedelta
+from typing import Any
 
 from sqlalchemy import delete, exists, func, select, update
 from sqlalchemy.orm import Session
@@ -11,8 +12,9 @@ from pissa_serve.clients.errors import ConflictError, NotFoundError, TooManyRequ
 from pissa_serve.service.base.principal import Principal
 from pissa_serve.service.http.context import Services
 from pissa_serve.service.http.tinker.bodies import CreateSession
-from pissa_serve.service.http.tinker.names import runs
+from pissa_serve.service.http.tinker.names import model_name, runs, session_of
 from pissa_serve.service.records.database import find
+from pissa_serve.service.records.requests import FutureState
 from pissa_serve.service.records.tables import new_id, now, visible
 from pissa_serve.service.records.tinker_tables import LinkRow, SamplerRow, SessionRow
 
@@ -56,6 +58,25 @@ def finish(server: Services, principal: Principal, session_id: str) -> None:
 
 def sampler_id(session_id: str, number: int) -> str:
     return f"{session_id}:sample:{number}"
+
+
+def is_sampler_id(text: str) -> bool:
+    return ":sample:" in text
+
+
+def add_in_flight_sampler(server: Services, principal: Principal, run_id: str, number: int, save: FutureState) -> str:
+    adapter, session_id = server.adapters.row(principal, save.adapter or ""), session_of(run_id)
+    model = model_name(server.pools.records.get(adapter.pool).name, adapter.init)
+    row = SamplerRow(id=sampler_id(session_id, number), tenant=adapter.tenant, session=session_id, model=model)
+    row.checkpoint = f"{adapter.id}@{save.seq}"
+    add_sampler(server, row)
+    return sampler_id(session_id, number)
+
+
+def weights_of(sampler: SamplerRow) -> dict[str, Any]:
+    """As a sampling request names them."""
+    adapter, in_flight, seq = (sampler.checkpoint or "").partition("@")
+    return {"in_flight": {"adapter": adapter, "seq": int(seq)}} if in_flight else {"checkpoint": sampler.checkpoint}
 
 
 def add_sampler(server: Services, row: SamplerRow) -> None:

@@ -9,6 +9,7 @@ from pissa_serve.service.pools.planning.calls import Call
 from pissa_serve.service.pools.planning.copies import create_call, fetch_call, is_usable
 from pissa_serve.service.pools.planning.faults import is_resting
 from pissa_serve.service.pools.planning.state import STARTS, AdapterQueue, Copy, Pool, Request
+from pissa_serve.service.records.entries import checkpoint_id
 
 MAX_WRITES = 8
 """Each holds a copy of its adapter in host memory."""
@@ -113,7 +114,8 @@ def _save_call(pool: Pool, queue: AdapterQueue, request: Request) -> Call | None
         exports = [write for write in pool.writes if write.is_export]
         if len(exports) >= MAX_EXPORTS or any(write.queue is queue for write in exports):
             return None
-    return calls.BeginWrite([request], queue, request, freeze=request.payload.format == "sampler" and pool.can_swap)
+    freeze = request.payload.format == "sampler" and pool.can_swap and checkpoint_id(request.id) not in pool.copies
+    return calls.BeginWrite([request], queue, request, freeze)
 
 
 def _may_write(pool: Pool, for_request: bool) -> bool:

@@ -43,7 +43,8 @@ def preparing_call(pool: Pool, tenant: str) -> Call | None:
     requests = upcoming(pool, tenant)
     if unread := [request for request in requests if request.payload is None]:
         return calls.Read([request for request in unread if is_suspect(request)][:1] or unread)
-    wanted = ((name, request) for name, request in samplers_in(requests).items() if not request.retry_at)
+    firsts = samplers_in(requests).items()
+    wanted = ((name, first) for name, first in firsts if not first.retry_at and not _awaits_save(pool, first))
     for name, request in islice(wanted, SAMPLERS_AHEAD):
         copy = pool.copies.get(name)
         if call := fetch_call(copy) if copy else create_call(pool, name, request):
@@ -92,6 +93,12 @@ def generate_call(pool: Pool, batch: list[Request], share: Share) -> Call:
         SampleWork(each.id, sampler_of(each), each.payload.request, each.payload.seed, each.tenant) for each in new
     ]
     return calls.Generate(batch, RunSampling(works, STEPS), share)
+
+
+def _awaits_save(pool: Pool, request: Request) -> bool:
+    """In-flight weights have their copy once their save begins, and can be read from the store once it has ended."""
+    frozen = request.payload.frozen
+    return frozen.id not in pool.copies and frozen.save in pool.requests
 
 
 def _may_start(pool: Pool, request: Request) -> bool:

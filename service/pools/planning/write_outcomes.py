@@ -7,6 +7,7 @@ from pissa_serve.clients.errors import PissaError, StorageError
 from pissa_serve.service.pools.planning import calls
 from pissa_serve.service.pools.planning.endings import discard, pass_turn, review_snapshot
 from pissa_serve.service.pools.planning.faults import fail_or_postpone, is_passing, postpone
+from pissa_serve.service.pools.planning.sampling import samplers_in
 from pissa_serve.service.pools.planning.state import AdapterQueue, Copy, Files, Pool, Request, Write
 from pissa_serve.service.records.entries import Ending, checkpoint_id
 
@@ -72,7 +73,8 @@ def write_failed(pool: Pool, write: Write, error: PissaError, now: float) -> Non
     if save is None or write.is_snapshot:
         _snapshot_failed(pool, write.queue, write.request, error, now)
         return
-    discard(pool, checkpoint_id(save.id))
+    if checkpoint_id(save.id) not in samplers_in(pool.samplings.running.values()):
+        discard(pool, checkpoint_id(save.id))
     if is_passing(save, error) and not save.cancelled:
         _put_back(pool, write.queue, save)
         postpone(save, error, now)

@@ -98,6 +98,21 @@ def test_a_slow_store_stalls_only_the_adapter_that_waits_for_it(waits_for):
     assert all(row.status == "succeeded" and row.ended_at < start + 1 for row in others)
 
 
+@pytest.mark.parametrize("crash", [False, True])
+def test_in_flight_weights_are_sampled_before_the_store_has_them_also_after_a_crash(crash):
+    ann, [adapter] = with_adapters(world := World(), "ann", 1)
+    world.delay = lambda name: 100 if name else 0.001
+    ann.run(adapter, "train_step")
+    saving, _ = ann.save(adapter, "sampler"), ann.run(adapter, "train_step")
+    sampling = ann.sample(saving, tokens=40)
+    world.until(lambda: world.ranks.sampling)
+    world.crash_next = crash
+    world.until(lambda: sampling.status == "succeeded")
+    assert saving.status == "queued" and len(world.crashes) == crash
+    settle(world)
+    assert sampling.result.samples[0].tokens == [saving.result.weights] and saving.result.steps == 1
+
+
 def test_only_the_requests_about_to_run_are_held_in_memory(monkeypatch):
     monkeypatch.setattr(passes, "HELD_BY_TENANT", 1000)
     ann, own = with_adapters(world := World(), "ann", 20)

@@ -47,7 +47,8 @@ class Crowd:
         elif action == "step":
             tenant.step(rng.choice(own), strict)
         elif action == "sample":
-            tenant.sample(rng.choice([save, None]), rng.choice([1, 8, 40]), rng.choice([1, 8]), poison)
+            under_way = [row for row in self.saves[-3:] if row.status == "queued" and row.payload.format == "sampler"]
+            tenant.sample(rng.choice([save, None, *under_way * 3]), rng.choice([1, 8, 40]), rng.choice([1, 8]), poison)
         elif action == "save":
             self.saves.append(tenant.save(rng.choice(own), rng.choice(["training", "sampler", "peft"]), poison))
         elif action == "load" and save:
@@ -89,7 +90,7 @@ def test_whatever_happens_each_adapter_gets_the_results_of_running_alone(seed):
             assert lone_crashes[row.logged.id] == 2
         elif row.logged.kind == "sample" and row.status == "succeeded":
             frozen = row.payload.frozen
-            assert row.result.samples[0].tokens == [world.store[frozen.location].weights if frozen else 0]
+            assert row.result.samples[0].tokens == [world.begun[frozen.location].weights if frozen else 0]
     assert len(world.crashes) > 10 and sum(row.status == "succeeded" for row in rows) > 300
 
     end = world.now + 700

@@ -47,6 +47,43 @@ def test_every_kind_of_sampler_is_frozen_and_agrees_with_peft(user):
     copy.holder.close()
 
 
+def test_in_flight_samplers_move_on_at_each_such_save_and_not_before(user):
+    trainer, oracle = user.pissa_trainer(), pissa_oracle()
+
+    def assert_current(sampler, expected):
+        assert_close(sampler.compute_logprobs(tinker.ModelInput.from_ints(PROMPT)).result()[1:], expected)
+
+    first, before = trainer.save_weights_and_get_sampling_client(kind="inflight").result(), scores(oracle.model, PROMPT)
+    train_both(trainer, oracle, 0)
+    assert_current(first, before)
+    trainer.forward_backward(batch(1), "cross_entropy")
+    trainer.optim_step(ADAM)
+    second = trainer.save_weights_and_get_sampling_client(kind="inflight").result()
+    oracle.step(oracle.cross_entropy(batch(1)))
+    for sampler in (second, first):
+        assert_current(sampler, scores(oracle.model, PROMPT))
+    trainer.save_state("last").result()
+    eventually(lambda: [each.step for each in user.native.list_checkpoints(format="sampler")] == [2])
+    assert_current(first, scores(oracle.model, PROMPT))
+    assert [each.checkpoint_id for each in user.rest.list_user_checkpoints().result().checkpoints] == ["weights/last"]
+
+
+@torch.no_grad()
+def test_chosen_tokens_are_scored_in_the_layout_of_the_request(user):
+    sampler = user.service.create_sampling_client(base_model=user.model).result()
+    prompt, params = tinker.ModelInput.from_ints(PROMPT), tinker.SamplingParams(max_tokens=1)
+    ids = torch.tensor([[4, -1, 0], [-1, -1, -1], [130, 9, 9]])
+    logprobs = base_model()(torch.tensor([PROMPT[:-1]])).logits[0].log_softmax(1)
+    expected = logprobs.gather(1, ids.clamp(min=0)).where(ids >= 0, 0)
+    listed = {"data": [4, 0, 130, 9, 9], "sparse_crow_indices": [0, 2, 2, 5], "sparse_col_indices": [0, 2, 0, 1, 2]}
+    for targets in (tinker.TensorData.from_torch(ids), tinker.TensorData(dtype="int64", shape=[3, 3], **listed)):
+        found = sampler.sample(prompt, 1, params, target_prompt_logprobs=targets).result().target_prompt_logprobs
+        assert found.sparse_col_indices == targets.sparse_col_indices
+        assert_close(found.to_torch(), expected)
+    with pytest.raises(Exception, match="a row for each of 3 positions"):
+        sampler.sample(prompt, 1, params, target_prompt_logprobs=tinker.TensorData.from_torch(ids[:2])).result()
+
+
 def test_settings_reach_the_sampler(user):
     sampler = user.service.create_sampling_client(base_model=user.model).result()
     (greedy,) = sample(sampler, temperature=0)

@@ -145,13 +145,12 @@ def test_refusals_name_their_cause_and_leave_no_gap(user):
         "path": trainer.save_state("a/b"),
         "reserved": trainer.save_state("a", user_metadata={"tinker.run": "x"}),
         "age1": trainer.save_weights_external("a", age_encryption_recipients=["nonsense"]),
-        "kind": trainer.save_weights_and_get_sampling_client(kind="inflight"),
     }
     for words, future in refused.items():
         with pytest.raises(tinker.UnprocessableEntityError, match=words):
             future.result()
     assert trainer.forward(batch(0), "cross_entropy").result(20).metrics["loss:sum"] > 0
-    assert user.adapter(trainer).next_seq == 11
+    assert user.adapter(trainer).next_seq == 10
 
 
 def test_a_model_that_cannot_be_made_is_refused_by_name(user):

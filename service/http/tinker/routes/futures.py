@@ -33,6 +33,9 @@ router = APIRouter()
 
 @router.post("/retrieve_future")
 async def retrieve_future(body: RetrieveFuture, caller: Caller, server: Server) -> Response:
+    if sessions.is_sampler_id(body.request_id):  # that of an in-flight save, which nobody need wait for
+        sampler = await run_in_threadpool(sessions.find_sampler, server, caller, body.request_id)
+        return JSONResponse({"sampling_session_id": sampler.id})
     try:
         row = await server.futures.wait(caller, body.request_id, POLL_SECONDS)
     except UnavailableError as error:
@@ -61,7 +64,7 @@ def _result(server: Server, row: FutureState, note: dict[str, Any]) -> bytes | d
         case "forward" | "forward_backward":
             return write_pass(Scores.model_validate(stored), note["columns"])
         case "sample":
-            return write_sample(SampleResult.model_validate(stored), note["last_n"])
+            return write_sample(SampleResult.model_validate(stored), note)
         case "optim_step":
             return {"metrics": {"grad_norm": StepResult.model_validate(stored).grad_norm}}
         case "save":

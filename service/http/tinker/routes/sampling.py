@@ -9,7 +9,7 @@ from pissa_serve.clients.errors import InvalidRequestError
 from pissa_serve.clients.schemas.checkpoints import EXPORTS
 from pissa_serve.service.http.context import Caller, Server
 from pissa_serve.service.http.tinker import bodies, names, sessions
-from pissa_serve.service.http.tinker.samples import read_sample
+from pissa_serve.service.http.tinker.samples import read_sample, sample_note
 from pissa_serve.service.records.intake import Identity
 from pissa_serve.service.records.tinker_tables import SamplerRow
 
@@ -46,7 +46,7 @@ def get_sampler(sampler_id: str, caller: Caller, server: Server) -> dict[str, An
 @router.post("/asample")
 async def sample(body: bodies.SampleBody, caller: Caller, server: Server) -> dict[str, Any]:
     sampler = await run_in_threadpool(sessions.find_sampler, server, caller, body.sampling_session_id)
-    request = read_sample(body, names.split_model(sampler.model)[0], sampler.checkpoint)
-    identity = Identity(key=f"{sampler.id}:{body.seq_id}", note={"last_n": body.prompt_logprobs_last_n or 0})
+    request = read_sample(body, names.split_model(sampler.model)[0], sessions.weights_of(sampler))
+    identity = Identity(key=f"{sampler.id}:{body.seq_id}", note=sample_note(body))
     row = await server.samples.submit(caller, request, identity)
     return {"request_id": row.id, "sample_sequence_ids": [f"{row.id}:{each}" for each in range(request.num_samples)]}

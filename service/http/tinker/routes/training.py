@@ -12,13 +12,14 @@ from pissa_serve.clients.schemas.adapters import AdapterRequest
 from pissa_serve.clients.schemas.checkpoints import SaveRequest
 from pissa_serve.clients.schemas.columns import BatchRequest, ForwardBatch
 from pissa_serve.clients.schemas.problems import validated
+from pissa_serve.clients.schemas.sampling import IN_FLIGHT
 from pissa_serve.service.http.context import Caller, Server
 from pissa_serve.service.http.tinker import bodies, names
 from pissa_serve.service.http.tinker.encryption import parse_recipients
 from pissa_serve.service.http.tinker.messages import decode, decompressed
 from pissa_serve.service.http.tinker.models import fresh_adapter, stored_adapter
 from pissa_serve.service.http.tinker.passes import read_pass
-from pissa_serve.service.http.tinker.sessions import find_session
+from pissa_serve.service.http.tinker.sessions import add_in_flight_sampler, find_session
 from pissa_serve.service.records.intake import Identity
 from pissa_serve.service.records.requests import FutureState
 
@@ -72,6 +73,8 @@ async def save_weights(values: Json, caller: Caller, server: Server) -> Json:
 async def save_for_sampler(values: Json, caller: Caller, server: Server) -> Json:
     async with _turn(server, caller, values) as adapter:
         body = validated(bodies.SaveForSampler, values)
+        if body.kind == "inflight":
+            return await run_in_threadpool(_save_in_flight, server, caller, adapter, body)
         return await _save(server, caller, adapter, body, {"format": "sampler"}, sampler=body.sampling_session_seq_id)
 
 
@@ -119,6 +122,14 @@ async def _save(
     )
     identity = Identity(seq=body.seq_id, note={"run": body.model_id, "sampler": sampler})
     return _promise(await run_in_threadpool(server.adapters.save, caller, adapter, request, identity))
+
+
+def _save_in_flight(server: Server, caller: Caller, adapter: str, body: bodies.SaveForSampler) -> Json:
+    """The sampler's id stands in for a future's. Its samples wait for the weights, and hear if the save has failed."""
+    assert body.sampling_session_seq_id is not None
+    settings = {"format": "sampler", "name": IN_FLIGHT, "overwrite": True, "metadata": body.user_metadata or {}}
+    save = server.adapters.save(caller, adapter, validated(SaveRequest, settings), Identity(seq=body.seq_id))
+    return {"request_id": add_in_flight_sampler(server, caller, body.model_id, body.sampling_session_seq_id, save)}
 
 
 def _promise(row: FutureState) -> Json:

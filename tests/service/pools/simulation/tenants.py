@@ -46,7 +46,10 @@ class Tenant:
         return self._send(adapter, "delete", lambda _: Nothing())
 
     def sample(self, save=None, tokens=8, samples=1, poison=False):
+        """A save that has not ended stands for in-flight weights."""
         frozen = save and Frozen(id=location(save), location=location(save), dtype="float32", expert_dtype=None)
+        if save and save.status == "queued":
+            frozen = frozen.model_copy(update={"save": save.logged.id})
         request = SampleRequest(prompt=[1], max_tokens=tokens, num_samples=samples)
         return self._send("", "sample", lambda n: Sampling(request=request, seed=n, frozen=frozen), tokens, poison)
 

@@ -5,7 +5,7 @@ import itertools
 from dataclasses import replace
 from types import SimpleNamespace
 
-from pissa_serve.clients.errors import JobCancelledError, StorageError
+from pissa_serve.clients.errors import InvalidRequestError, JobCancelledError, StorageError, UnavailableError
 from pissa_serve.clients.schemas.pools import PoolRequest
 from pissa_serve.service.pools.planning import arrivals, calls
 from pissa_serve.service.pools.planning.blame import to_blame
@@ -29,6 +29,8 @@ class World:
         self.log, self.crashes, self.crash_next = Log(lambda: self.now), [], False
         self._shape = PoolRequest(model="pretended", **settings), capacity, on_device, on_host
         self.store_fails = lambda: False
+        self.begun = {}
+        """What each write was to hold, whether or not it reached the store."""
         self._order = itertools.count()
         self._start()
 
@@ -108,6 +110,8 @@ class World:
                 return {ending.request.id for ending in call.endings if log.finish(ending)}
             case calls.CloseGap():
                 raise AssertionError("every request is in the log, so a search must have found it")
+            case calls.Locate(requests=[request]) if refusal := self._unsaved(request):
+                self._later("", lambda: apply_transfer_end(self.pool, calls.Located(request, refusal), self.now))
             case calls.Locate(requests=[request]):
                 name = request.adapter or request.payload.frozen.id
                 start = self._locate(request)
@@ -138,6 +142,12 @@ class World:
 
     def _swap_fails(self):
         return self.store_fails() and self.store_fails()
+
+    def _unsaved(self, request):
+        save = request.kind == "sample" and self.log.rows.get(request.payload.frozen.save)
+        if save and save.status != "succeeded":
+            return UnavailableError() if save.status == "queued" else InvalidRequestError()
+        return None
 
     def _locate(self, request):
         if request.kind == "sample":
@@ -172,6 +182,8 @@ class World:
         else:
             write = Write(queue, request, f"{queue.id}/{next(self._order)}", seq=queue.applied)
 
+        self.begun[write.location] = model
+
         def written():
             self.store[write.location] = model
             index = StorageError() if self.store_fails() else SimpleNamespace()
@@ -180,6 +192,7 @@ class World:
         self.store.pop(write.location, None)
         self._later(queue.id, written)
         if call.freeze:
+            assert write.location not in self.ranks.models
             self.ranks.add(write.location, model)
         return calls.Begun(write, write.location if call.freeze else None)
 
