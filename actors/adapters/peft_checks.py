@@ -38,10 +38,14 @@ def repeated(a: Tensor, b: Tensor, weight: Tensor) -> float:
     """How much of what `weight` does to the inputs that A reads is also done by B·A: a coefficient of regression.
 
     PiSSA starts at 1, since its B·A is the weight on those inputs. What training adds has little to do with the weight.
+    A large update to a small matrix can resemble it by chance, so three standard errors are taken off.
     """
     inputs = torch.linalg.qr(a.double().T).Q
     by_base, by_adapter = (weight.float() @ inputs.float()).double(), b.double() @ (a.double() @ inputs)
-    return coefficient(float((by_adapter * by_base).sum()), float(by_base.square().sum()))
+    energy = float(by_base.square().sum())
+    share = coefficient(float((by_adapter * by_base).sum()), energy)
+    variance = coefficient(float((by_adapter - share * by_base).square().mean()), energy)
+    return share - 3 * math.sqrt(variance)
 
 
 def coefficient(product: float, energy: float) -> float:

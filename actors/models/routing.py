@@ -7,7 +7,6 @@ from numpy.typing import NDArray
 
 from pissa_serve.actors.models.architecture import Architecture
 from pissa_serve.actors.models.description.feed_forward import Experts
-from pissa_serve.actors.models.stage import Outline
 from pissa_serve.clients.errors import InvalidRequestError
 
 
@@ -31,7 +30,7 @@ class RoutingShape(NamedTuple):
         return np.frombuffer(routing, self.dtype).reshape(-1, self.layers, self.top_k)
 
 
-def routing_shape(model: Outline) -> RoutingShape | None:
+def routing_shape(model: object) -> RoutingShape | None:
     """None: it has no router of ours."""
     blocks = [layer.feed_forward for layer in model.decoder.layers] if isinstance(model, Architecture) else []
     mixtures = [block for block in blocks if isinstance(block, Experts)]

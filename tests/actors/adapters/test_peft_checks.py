@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 
 from pissa_serve.actors.adapters import peft_patterns
 from pissa_serve.actors.adapters.conversion import outline_of
-from pissa_serve.actors.adapters.peft_checks import check_plain
+from pissa_serve.actors.adapters.peft_checks import MOST_REPEATED, check_plain, repeated
 from pissa_serve.actors.adapters.peft_config import HARMLESS_INITS, KNOWN_OPTIONS, PeftConfig
 from pissa_serve.actors.adapters.peft_import import read_peft_adapter
 from pissa_serve.actors.adapters.peft_patterns import Patterns
@@ -172,6 +172,15 @@ def test_factors_on_what_stays_frozen_are_refused_with_the_way_out(family, confi
         judge(tmp_path / "adapter", tiny_model(family))
     model.merge_and_unload().save_pretrained(tmp_path / "merged")
     assert describe(tmp_path / "merged")[1].projections == describe(tiny_model(family))[1].projections
+
+
+def test_a_large_random_update_to_a_small_matrix_does_not_pass_for_pissa():
+    generator = torch.Generator().manual_seed(0)
+    for _ in range(50):
+        weight, a, b = (torch.randn(shape, generator=generator) for shape in ((32, 32), (2, 32), (32, 2)))
+        assert repeated(a, b, weight) < MOST_REPEATED
+        u, s, v = torch.linalg.svd(weight)
+        assert repeated(v[:2], u[:, :2] * s[:2], weight) == pytest.approx(1, abs=1e-5)
 
 
 def test_a_rank_that_the_configuration_contradicts_is_refused(tmp_path):
