@@ -29,6 +29,7 @@ BENCHMARKS = {
     "adapter_store": ["adapter_store"],
     "planning": ["planning"],
     "sampling": ["sampling"],
+    "logprob_gap": ["logprob_gap"],
     "main_job": ["main_job"],
     "service": ["service"],
     "chaos": ["chaos"],

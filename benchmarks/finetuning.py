@@ -1,4 +1,4 @@
-"""Three starts at three learning rates on GSM8K: nine tenants of one pool, trained by the steps of examples/sft.py.
+"""Three starts at two learning rates on GSM8K: six tenants of one pool, trained by the steps of examples/sft.py.
 
     python -m benchmarks.finetuning FOLDER [--plot docs/finetuning.png]
 
@@ -23,7 +23,7 @@ from examples.sft import evaluate, train_step
 from pissa_serve.clients import Client, Datum
 
 RANK, HELD_OUT = 16, 16
-RATES = ("4e-5", "2e-4", "1e-3")
+RATES = ("2e-4", "1e-3")
 
 
 @dataclass(frozen=True)

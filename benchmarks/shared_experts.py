@@ -30,7 +30,7 @@ from pissa_serve.clients.schemas.lora import LoraSettings
 from pissa_serve.clients.schemas.training import AdamSettings, Datum, Loss
 
 RANK, HELD_OUT = 8, 32
-RATES = ("2e-4", "1e-3")
+RATES = {"lora": "1e-3", "pissa": "2e-4"}
 SHARING = {"none": "Per expert", "outer": "Shared outer"}
 
 
@@ -47,31 +47,28 @@ def saved_bytes(trainer: Trainer, name: str) -> int:
 
 
 def compare(trainer: Trainer, batches: list[list[Datum]], held_out: list[Datum]) -> list[list[str]]:
-    arms = list(itertools.product(("lora", "pissa"), SHARING))
-    seconds, losses, sizes = {arm: [] for arm in arms}, {arm: [] for arm in arms}, {}
-    for rate in RATES:
-        adam = AdamSettings(learning_rate=float(rate), grad_clip_norm=1.0)
-        for init, sharing in arms:
-            trainer.create(f"{init} {sharing}", AdapterSpec(LoraSettings(rank=RANK, expert_sharing=sharing), init))
-        for batch, arm in itertools.product(batches, arms):
-            start = time.process_time()
-            [loss] = step_each(trainer, {" ".join(arm): batch}, adam)
-            seconds[arm].append(time.process_time() - start)
-            print(json.dumps({"rate": rate, "adapter": arm, "loss": loss, "seconds": seconds[arm][-1]}), flush=True)
-        for arm in arms:
-            losses[arm].append(f"{held_out_loss(trainer, ' '.join(arm), held_out):.3f}")
-            sizes[arm] = saved_bytes(trainer, " ".join(arm))
-            trainer.store.remove(" ".join(arm))
-        print(json.dumps({"rate": rate, "held_out": list(losses.values())}), flush=True)
-    steps = {arm: f"{statistics.median(times):.2f}" for arm, times in seconds.items()}
-    return [[INITS[arm[0]], SHARING[arm[1]], *losses[arm], f"{sizes[arm] / 2**20:.0f}", steps[arm]] for arm in arms]
+    arms = {f"{init} {sharing}": (init, sharing) for init in RATES for sharing in SHARING}
+    seconds, rows = {name: [] for name in arms}, []
+    for name, (init, sharing) in arms.items():
+        trainer.create(name, AdapterSpec(LoraSettings(rank=RANK, expert_sharing=sharing), init))
+    for batch, name in itertools.product(batches, arms):
+        adam = AdamSettings(learning_rate=float(RATES[arms[name][0]]), grad_clip_norm=1.0)
+        start = time.process_time()
+        [loss] = step_each(trainer, {name: batch}, adam)
+        seconds[name].append(time.process_time() - start)
+        print(json.dumps({"adapter": name, "loss": loss, "seconds": seconds[name][-1]}), flush=True)
+    for name, (init, sharing) in arms.items():
+        loss, size = held_out_loss(trainer, name, held_out), saved_bytes(trainer, name)
+        figures = f"{loss:.3f}", f"{size / 2**20:.0f}", f"{statistics.median(seconds[name]):.2f}"
+        rows.append([INITS[init], RATES[init], SHARING[sharing], *figures])
+    return rows
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data")
     parser.add_argument("--model", default=GRANITE)
-    parser.add_argument("--steps", type=int, default=24)
+    parser.add_argument("--steps", type=int, default=20)
     options = parser.parse_args()
     torch.set_num_threads(1)
     tokenizer = AutoTokenizer.from_pretrained(options.model)
@@ -81,7 +78,7 @@ def main() -> None:
         original = held_out_loss(trainer, None, held_out)
         rows = compare(trainer, batches, held_out)
     title = f"{options.steps} steps at r={RANK} on a {DEFAULT_DTYPE} base, from a held-out loss of {original:.3f}"
-    header = ["Start", "Experts", *(f"Loss at rate {rate}" for rate in RATES), "Saved for sampling, MiB", "Step, s"]
+    header = ["Start", "Learning rate", "Experts", "Held-out loss", "Saved for sampling, MiB", "Step, s"]
     print_table(title, header, rows)
 
 
