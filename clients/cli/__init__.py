@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from pissa_serve.clients.cli import adapters, chat, checkpoints, init, jobs, keys, pools
+from pissa_serve.clients.cli import adapters, chat, checkpoints, init, jobs, keys, pools, shares, tenants
 from pissa_serve.clients.errors import PissaError
 
 COMMANDS_GROUP = "pissa_serve.commands"
@@ -31,12 +31,15 @@ def build_app() -> typer.Typer:
     app = typer.Typer(callback=_root, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
     app.command(cls=init.ListOptionsCommand)(init.init)
     app.command()(chat.chat)
+    app.command()(tenants.usage)
     for entry in entry_points(group=COMMANDS_GROUP):
         app.command(entry.name)(entry.load())
     app.add_typer(jobs.app, name="jobs")
     app.add_typer(pools.app, name="pools")
     app.add_typer(adapters.app, name="adapters")
     app.add_typer(checkpoints.app, name="checkpoints")
+    app.add_typer(shares.app, name="shares")
+    app.add_typer(tenants.app, name="tenants")
     app.add_typer(keys.app, name="keys")
     return app
 

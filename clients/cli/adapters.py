@@ -9,10 +9,12 @@ from pissa_serve.clients.cli.init import SHARING_HELP, ListOptionsCommand
 from pissa_serve.clients.cli.sides import JsonOption, ServerOption, connect
 
 app = typer.Typer(help="Create, train, save and export adapters in a server's pools.", no_args_is_help=True)
-AdapterArgument = Annotated[str, typer.Argument(metavar="ADAPTER", help="The adapter's id.")]
+AdapterArgument = Annotated[str, typer.Argument(metavar="ADAPTER", help="Its id or name.")]
 BatchArgument = Annotated[Path, typer.Argument(help='A JSON file: {"data": [{"tokens": …, "targets": …}], "loss": …}.')]
 JobOption = Annotated[str | None, typer.Option(help="An init job's id, for its step-zero checkpoint.")]
-CheckpointOption = Annotated[str | None, typer.Option(help="A checkpoint's id, or its location on the server.")]
+CheckpointOption = Annotated[
+    str | None, typer.Option(help="A checkpoint's id, ADAPTER@NAME or location on the server.")
+]
 PeftOption = Annotated[
     str | None, typer.Option(help="A PEFT LoRA's location on the server. With --job, one trained on its residual.")
 ]
@@ -59,6 +61,27 @@ def create(
     flags = context.params | {"targets": targets, "exclude_targets": exclude_targets, "layers": layers, "server": None}
     with connect(server) as client:
         print(client.create_adapter(**as_fields({name: v for name, v in flags.items() if v is not None})).id)
+
+
+@app.command()
+def upload(
+    model: Annotated[str, typer.Argument(help="The pool's model.")],
+    folder: Annotated[Path, typer.Argument(help="A PEFT LoRA, on this machine.")],
+    name: Annotated[str | None, typer.Option(help="Unique among your adapters.")] = None,
+    job: Annotated[str | None, typer.Option(help="The init job on whose residual it was trained.")] = None,
+    dtype: Annotated[str | None, typer.Option(help="For its products: float32 (the default) or bfloat16.")] = None,
+    server: ServerOption = None,
+) -> None:
+    """Make an adapter from one of your own, and print its id. Run it again to go on after an interruption."""
+    with connect(server) as client:
+        print(client.upload_adapter(model, folder, job=job, name=name, dtype=dtype and dtype.lower()).id)
+
+
+@app.command()
+def prune(server: ServerOption = None) -> None:
+    """Delete the runs of your Tinker sessions that are closed, or silent for an hour. Their checkpoints stay."""
+    with connect(server) as client:
+        print(f"Deleting {len(client.prune_adapters())} adapters.")
 
 
 @app.command("list")

@@ -8,12 +8,12 @@ import typer
 from pissa_serve.clients.cli.sides import JsonOption, ServerOption, connect
 
 app = typer.Typer(help="List, download and delete saved checkpoints.", no_args_is_help=True)
-CheckpointArgument = Annotated[str, typer.Argument(metavar="CHECKPOINT", help="The checkpoint's id.")]
+CheckpointArgument = Annotated[str, typer.Argument(metavar="CHECKPOINT", help="Its id, or ADAPTER@NAME.")]
 
 
 @app.command("list")
 def list_checkpoints(
-    adapter: Annotated[str | None, typer.Option(help="Only those of the adapter with this id.")] = None,
+    adapter: Annotated[str | None, typer.Option(help="Only those of the adapter with this id or name.")] = None,
     server: ServerOption = None,
     as_json: JsonOption = False,
 ) -> None:

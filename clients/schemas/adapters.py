@@ -18,11 +18,11 @@ class Origin(Schema):
     """Stored weights: one of the first three, or a job with a PEFT adapter that was trained on its residual."""
 
     job: Name | None = Field(None, description="An init job's id, for its step-zero checkpoint.")
-    checkpoint: Location | None = Field(None, description="A checkpoint's id, or its folder or s3:// prefix.")
+    checkpoint: Location | None = Field(None, description="A checkpoint's id, ADAPTER@NAME, folder or s3:// prefix.")
     peft: Location | None = Field(
         None,
-        description="A PEFT LoRA's folder or s3:// prefix, or an export's id. With a job: an adapter that was trained "
-        "on that job's residual.",
+        description="A PEFT LoRA's folder or s3:// prefix, or the id of an export or an upload. With a job: an adapter "
+        "that was trained on that job's residual.",
     )
     optimizer: bool | None = Field(
         None, description="Take Adam's state, the step count and a pending gradient too. Default: if they were saved."
@@ -101,3 +101,7 @@ class StepRecord(Answer):
 
 class History(Answer):
     steps: tuple[StepRecord, ...] = Field(description="Oldest first. Loading an earlier state drops those after it.")
+
+
+class Pruned(Answer):
+    adapters: tuple[str, ...] = Field(description="The ids of those that are being deleted.")

@@ -21,7 +21,7 @@ from pissa_serve.clients.sdk.chat import stream_choices
 from pissa_serve.clients.sdk.exchange import ask, given, segment
 from pissa_serve.clients.sdk.flows import Awaiting, Blocking, Flow, Retries, Transport, operation
 from pissa_serve.clients.sdk.init_job import InitJob
-from pissa_serve.clients.sdk.training_calls import TrainingCalls
+from pissa_serve.clients.sdk.team_calls import TeamCalls
 
 DEFAULT_SERVER = "http://127.0.0.1:8000"
 DEFAULT_TIMEOUT = 150.0  # longer than the server may take to plan a job
@@ -30,7 +30,7 @@ DEFAULT_PATIENCE = 600.0
 DEFAULT_BODY_BYTES = 8 * 2**20
 
 
-class _Calls(TrainingCalls[Transport]):
+class _Calls(TeamCalls[Transport]):
     @operation
     def submit_init(
         self, /, model: str | os.PathLike[str], *, rank: int, idempotency_key: str | None = None, **settings: Any

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pissa_serve.clients.errors import UnavailableError
-from pissa_serve.clients.schemas.adapters import AdapterInfo, AdapterRequest
+from pissa_serve.clients.schemas.adapters import AdapterInfo, AdapterRequest, Pruned
 from pissa_serve.clients.schemas.base import Item, Page
 from pissa_serve.clients.schemas.checkpoints import CheckpointInfo, Format
 from pissa_serve.clients.schemas.jobs import MAX_PAGE
@@ -21,6 +21,7 @@ from pissa_serve.clients.sdk.flows import Connected, Flow, Transport, operation
 from pissa_serve.clients.sdk.future import Future, results, submit
 from pissa_serve.clients.sdk.init_job import InitJob
 from pissa_serve.clients.sdk.sampler import Sampler
+from pissa_serve.clients.sdk.upload import upload_folder
 
 POLL_SECONDS = 0.25
 Model = str | os.PathLike[str]
@@ -46,8 +47,25 @@ class TrainingCalls(Connected[Transport]):
             logging.getLogger("pissa_serve").warning(left_out_notice(made.left_out, request.rank))
         return self.adapter(made.id)
 
+    @operation
+    def upload_adapter(
+        self, /, model: Model, folder: str | os.PathLike[str], *, job: InitJob[Any] | str | None = None, **settings: Any
+    ) -> Flow[Adapter[Transport]]:
+        """`create_adapter` from a PEFT adapter on this machine. After an interruption, calling it again goes on."""
+        fields = given(model=model, **settings) | origin_fields(job, None, folder)
+        validated(AdapterRequest, fields)  # before any byte is sent
+        upload = yield from upload_folder(self._transport, Path(folder).expanduser())
+        request = validated(AdapterRequest, fields | {"peft": upload})
+        future = yield from submit(self._transport, "POST", "/v1/adapters", request, AdapterInfo)
+        return self.adapter((yield from future.outcome()).id)
+
+    @operation
+    def prune_adapters(self) -> Flow[tuple[str, ...]]:
+        """Delete the runs of this tenant's Tinker sessions that have ended, and give their ids. Checkpoints stay."""
+        return (yield from ask(self._transport, Pruned, "DELETE", "/api/v1/ended_runs")).adapters
+
     def adapter(self, adapter_id: str) -> Adapter[Transport]:
-        """A handle on an adapter made earlier. It sends nothing."""
+        """A handle on an adapter made earlier, by its id or its name. It sends nothing."""
         return Adapter(self._transport, adapter_id)
 
     @operation

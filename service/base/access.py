@@ -10,7 +10,7 @@ from pathlib import Path
 from pissa_serve.actors.formats.source import is_hub_id
 from pissa_serve.actors.storage.store import open_store
 from pissa_serve.clients.errors import ForbiddenError, InvalidRequestError
-from pissa_serve.service.base.places import real, within
+from pissa_serve.service.base.places import is_own, located, real, within
 from pissa_serve.service.base.principal import Principal
 from pissa_serve.service.base.settings import Settings
 
@@ -39,6 +39,15 @@ class Access:
 
     def readable(self, location: str) -> str:
         return self._checked("read", location, self.settings.allow_read + self.settings.allow_write)
+
+    def readable_part(self, location: str, owner: str, root: str) -> str:
+        """Of a record that the principal may read, whose files are at `root`. Another's must not lead out of that."""
+        if self.principal.is_admin or owner == self.principal.tenant:
+            return self.readable(location)
+        place, top = real(location), real(located(self.settings, root)) if is_own(root) else root
+        if not (within(place, top) and all(within(target, top) for target in _link_targets(place))):
+            raise self._refusal("read", location)
+        return place
 
     def writable(self, location: str) -> str:
         return self._checked("write", location, self.settings.allow_write)

@@ -7,7 +7,9 @@ from pissa_serve.service.base.settings import Settings
 
 STORE = "store://"
 """No store opens this scheme, so a user cannot name it, and a record's path cannot be used by mistake."""
-_SAVED_WEIGHTS = re.compile(STORE + r"tenants/[^/]+/(checkpoints/checkpoint-\w{16}|init-jobs/job-\w{16}/checkpoint)")
+_SAVED_WEIGHTS = re.compile(
+    STORE + r"tenants/[^/]+/(checkpoints/checkpoint-\w{16}|uploads/upload-\w{16}|init-jobs/job-\w{16}/checkpoint)"
+)
 
 
 def recorded(settings: Settings, location: str) -> str:

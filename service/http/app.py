@@ -21,7 +21,20 @@ from pissa_serve.service.http.request_log import RequestLog
 from pissa_serve.service.http.tinker.routes import tinker_router
 from pissa_serve.service.http.tinker.routes.downloads import LINKS
 from pissa_serve.service.http.tinker.sessions import tend_sessions
-from pissa_serve.service.http.v1 import adapters, batches, checkpoints, futures, init_jobs, keys, pools, samples, usage
+from pissa_serve.service.http.v1 import (
+    adapters,
+    batches,
+    checkpoints,
+    futures,
+    init_jobs,
+    keys,
+    pools,
+    samples,
+    shares,
+    tenants,
+    uploads,
+    usage,
+)
 from pissa_serve.service.http.v1.binary import binary_routes
 from pissa_serve.service.jobs.control import InitJobs
 from pissa_serve.service.jobs.dispatcher import Dispatcher
@@ -38,9 +51,11 @@ from pissa_serve.service.operations.metrics import Metrics
 from pissa_serve.service.operations.models import Models
 from pissa_serve.service.operations.pools import Pools
 from pissa_serve.service.operations.samples import Samples
+from pissa_serve.service.operations.shares import Shares
 from pissa_serve.service.operations.streams import Streams
 from pissa_serve.service.operations.text.workers import TextWorkers
 from pissa_serve.service.operations.training import Training
+from pissa_serve.service.operations.uploads import Uploads
 from pissa_serve.service.operations.watch import Watch
 from pissa_serve.service.pools.coordinators import Coordinators
 from pissa_serve.service.records.database import Database
@@ -57,7 +72,7 @@ def build_app(settings: Settings) -> FastAPI:
     database = Database(settings)
     records, planner, ray_jobs = JobRecords(settings, database), Planner(), RayJobs()
     coordinators = Coordinators(settings)
-    watch, uploads = Watch(settings, coordinators), UploadedBatches(settings, database)
+    watch, parts = Watch(settings, coordinators), UploadedBatches(settings, database)
     intake = Intake(settings, database, coordinators, watch)
     adapter_calls, sample_calls = Adapters(settings, database, intake, coordinators), Samples(settings, intake)
     waits, text_workers = Futures(database, coordinators, watch), TextWorkers()
@@ -69,14 +84,16 @@ def build_app(settings: Settings) -> FastAPI:
         InitJobs(settings, records, planner, ray_jobs),
         Pools(settings, database, coordinators, planner.read_whole_model),
         adapter_calls,
-        Training(intake, uploads),
-        uploads,
+        Training(intake, parts),
+        parts,
         Checkpoints(settings, database),
         sample_calls,
         waits,
         Metrics(database, coordinators),
         models,
         Completions(models, Streams(database, sample_calls, waits, coordinators), text_workers),
+        Shares(database),
+        Uploads(settings, database),
     )
 
     @asynccontextmanager
@@ -111,7 +128,8 @@ def build_app(settings: Settings) -> FastAPI:
         dependencies=[Depends(HTTPBearer(auto_error=False))],  # for the schema; the gate does the checking
         responses={status: {"model": ErrorAnswer} for status in ("4XX", "5XX")},
     )
-    for routes in (init_jobs, pools, adapters, batches, futures, samples, checkpoints, keys, usage, openai):
+    work = (init_jobs, pools, adapters, batches, futures, samples, checkpoints, uploads)
+    for routes in (*work, shares, tenants, keys, usage, openai):
         v1.include_router(routes.router)
     app.include_router(v1)
     app.include_router(tinker_router())

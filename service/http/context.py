@@ -20,7 +20,9 @@ from pissa_serve.service.operations.metrics import Metrics
 from pissa_serve.service.operations.models import Models
 from pissa_serve.service.operations.pools import Pools
 from pissa_serve.service.operations.samples import Samples
+from pissa_serve.service.operations.shares import Shares
 from pissa_serve.service.operations.training import Training
+from pissa_serve.service.operations.uploads import Uploads
 from pissa_serve.service.records.database import Database
 from pissa_serve.service.records.keys import Keys
 
@@ -41,6 +43,8 @@ class Services:
     metrics: Metrics
     models: Models
     completions: Completions
+    shares: Shares
+    uploads: Uploads
 
 
 async def _services(request: Request) -> Services:

@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from pissa_serve.clients.errors import AuthenticationError, TooLargeError
 from pissa_serve.service.base.logs import learn
 from pissa_serve.service.http.failures import BodyLimitError, failure_response
+from pissa_serve.service.http.tokens import key_of
 from pissa_serve.service.records.keys import Keys
 
 MAX_BRACKETS = 2**20
@@ -43,7 +44,7 @@ class Gate:
         try:
             request = Request(scope, receive)
             if path not in self._public and not path.startswith(self._links):
-                key = _key_in(request.headers)
+                key = key_in(request.headers)
                 principal = self._keys.recall(key) or await run_in_threadpool(self._keys.authenticate, key)
                 request.state.principal = principal
                 learn(tenant=principal.tenant)
@@ -77,9 +78,9 @@ def _check_brackets(body: bytes) -> None:
         raise TooLargeError(f"The body has more than {MAX_BRACKETS:,} lists and objects, far more than any request.")
 
 
-def _key_in(headers: Headers) -> str:
+def key_in(headers: Headers) -> str:
     if key := headers.get("x-api-key", "").strip():  # the Tinker SDK's way
-        return key
+        return key_of(key)
     scheme, _, key = headers.get("authorization", "").partition(" ")
     if scheme.lower() != "bearer" or not key.strip():
         raise AuthenticationError("Send an API key, as `Authorization: Bearer KEY` or `X-API-Key: KEY`.")

@@ -35,7 +35,7 @@ class InitJobs:
         return job_info(self._settings, job)
 
     def get(self, principal: Principal, job_id: str) -> JobInfo:
-        return job_info(self._settings, self._records.get(principal, job_id))
+        return job_info(self._settings, self._records.get(principal, job_id, shared=True))
 
     def page(self, principal: Principal, status: JobStatus | None, limit: int, after: str | None) -> JobPage:
         return self._records.page(principal, status, limit, after)
@@ -57,13 +57,14 @@ class InitJobs:
 
     def artifact_with(self, principal: Principal, job_id: str, path: str) -> ObjectStore:
         """The job's artifact, if it has a file at this path that the principal may read."""
-        job = self._records.get(principal, job_id)
+        job = self._records.get(principal, job_id, shared=True)
         if job.files is None:
             raise ConflictError(f"Job {job.id} has no artifact: its status is {job.status}.")
         if path != MANIFEST_NAME and path not in job.files:
             raise NotFoundError(f"The artifact of job {job.id} has no file {path[:200]!r}.")
         store = open_store(job_request(self._settings, job)["output"])
-        Access(self._settings, principal).readable(store.url(path))  # it may have been replaced by a link
+        # It may have been replaced by a link.
+        Access(self._settings, principal).readable_part(store.url(path), job.tenant, job.place)
         return store
 
     def _add(self, principal: Principal, submitted: InitRequest, idempotency_key: str | None) -> JobRow:

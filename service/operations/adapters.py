@@ -5,6 +5,7 @@ from typing import Any
 
 from sqlalchemy import select, update
 from sqlalchemy.orm import Session
+from starlette.concurrency import run_in_threadpool
 
 from pissa_serve.actors.formats.projection import HEAD
 from pissa_serve.actors.formats.targets import explicit_targets
@@ -21,7 +22,7 @@ from pissa_serve.service.operations.intake import Intake, digest, looked_up
 from pissa_serve.service.operations.janitor import finish_deletions
 from pissa_serve.service.operations.origins import hold, locate
 from pissa_serve.service.pools.coordinators import Coordinators
-from pissa_serve.service.records import history, quotas
+from pissa_serve.service.records import history, names, quotas
 from pissa_serve.service.records.database import Database, find, newest_first
 from pissa_serve.service.records.intake import Entry, Identity, Submission
 from pissa_serve.service.records.payloads import Nothing, pack_payload
@@ -96,6 +97,15 @@ class Adapters:
         request = self._submit(principal, adapter_id, "delete", Nothing(), identity, check)
         finish_deletions(self._database)
         return request
+
+    async def identify(self, principal: Principal, reference: str) -> str:
+        """The id of the principal's adapter of this name. An id is given back without a look at the database."""
+
+        def look_up() -> str:
+            with self._database.transaction() as session:
+                return names.adapter_id(session, principal, reference)
+
+        return reference if names.is_id(reference, "adapter") else await run_in_threadpool(look_up)
 
     def release(self, principal: Principal, adapter_id: str) -> None:
         """Free its memory as if it had been idle for long. Nothing is lost."""

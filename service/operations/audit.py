@@ -19,7 +19,7 @@ from pissa_serve.service.records.entries import checkpoint_id
 from pissa_serve.service.records.inventory import Holding, holdings
 from pissa_serve.service.records.tables import RequestRow, StoreRow
 
-_SERVERS_FOLDER = re.compile(r"snapshots/[^/]+/[^/]+/[^/]+|tenants/[^/]+/(checkpoints|init-jobs)/[^/]+|spill")
+_SERVERS_FOLDER = re.compile(r"snapshots/[^/]+/[^/]+/[^/]+|tenants/[^/]+/(checkpoints|init-jobs|uploads)/[^/]+|spill")
 
 
 class Audit(NamedTuple):
@@ -50,7 +50,7 @@ def audit(settings: Settings, database: Database) -> Audit:
 
 
 def faults_of(holding: Holding, folder: ObjectStore) -> Iterator[str]:
-    title = f"the {holding.kind} " + ("" if holding.kind == "checkpoint" else "of ") + holding.record
+    title = f"the {holding.kind} " + ("" if holding.kind in ("checkpoint", "upload") else "of ") + holding.record
     try:
         found, expected = {info.key: info.size for info in folder.list()}, dict(holding.files)
         if holding.kind == "snapshot" and expected.keys() <= found.keys():

@@ -13,6 +13,7 @@ from pissa_serve.service.base.principal import Principal
 from pissa_serve.service.base.settings import Settings
 from pissa_serve.service.records.database import find
 from pissa_serve.service.records.entries import checkpoint_id
+from pissa_serve.service.records.names import adapter_id
 from pissa_serve.service.records.payloads import Frozen, unpack_payload
 from pissa_serve.service.records.tables import AdapterRow, CheckpointRow, PoolRow, RequestRow
 
@@ -21,7 +22,7 @@ def newest_in_flight(
     session: Session, settings: Settings, principal: Principal, wanted: InFlight, pool: PoolRow
 ) -> Frozen | CheckpointRow:
     """A save that still waits behind other requests counts only for those who ask for it by its number."""
-    adapter = find(session, AdapterRow, principal, wanted.adapter, "adapter")
+    adapter = find(session, AdapterRow, principal, adapter_id(session, principal, wanted.adapter), "adapter")
     if adapter.pool != pool.id:
         raise InvalidRequestError(f"The adapter {adapter.id} belongs to another pool than that of {pool.name}.")
     saves = RequestRow.adapter == adapter.id, RequestRow.kind == "save"

@@ -10,11 +10,12 @@ from pissa_serve.service.base.background import logged
 from pissa_serve.service.base.places import is_own, located, recorded
 from pissa_serve.service.base.settings import Settings
 from pissa_serve.service.base.store_marker import check_present
-from pissa_serve.service.records import parts, result_sizes
+from pissa_serve.service.records import parts, result_sizes, shares
 from pissa_serve.service.records.database import Database
 from pissa_serve.service.records.holds import Holds, read_holds
 from pissa_serve.service.records.journal import end_adapter
 from pissa_serve.service.records.tables import AdapterRow, CheckpointRow, PoolRow, RequestRow, now
+from pissa_serve.service.records.team_tables import UploadRow
 
 BATCH = 1000
 """Rows in one transaction, which makes other writers wait."""
@@ -26,15 +27,19 @@ def sweep(settings: Settings, database: Database) -> None:
     finish_deletions(database)
     with database.connection() as connection:
         parts.sweep(connection)
+    _sweep_uploads(settings, database)
+    with database.transaction() as session:
+        shares.sweep(session)
     with database.transaction() as session:
         expired = select(CheckpointRow).where(CheckpointRow.expires <= now())
         checkpoints = session.scalars(expired.order_by(func.random()).limit(BATCH)).all()  # held ones block no others
         unswept = AdapterRow.status == "deleted", AdapterRow.snapshot_seq >= 0
         adapters = session.scalars(select(AdapterRow).where(*unswept).limit(BATCH)).all()
         holds = read_holds(session, settings) if adapters else Holds(frozenset())
-    for checkpoint in _unheld(settings, database, checkpoints):
+    for checkpoint, is_last in _unheld(settings, database, checkpoints):
         with logged("janitor"):
-            _clear(settings, checkpoint.location)
+            if is_last:
+                _clear(settings, checkpoint.location)
             with database.transaction() as session:
                 session.execute(delete(CheckpointRow).where(CheckpointRow.id == checkpoint.id))
     for adapter in adapters:
@@ -51,8 +56,9 @@ def sweep(settings: Settings, database: Database) -> None:
 
 def clear_checkpoints(settings: Settings, database: Database, expired: Sequence[CheckpointRow]) -> None:
     """Remove their files, but for those that are still needed. The records stay until the next sweep."""
-    for checkpoint in _unheld(settings, database, expired):
-        _clear(settings, checkpoint.location)
+    for checkpoint, is_last in _unheld(settings, database, expired):
+        if is_last:
+            _clear(settings, checkpoint.location)
 
 
 def finish_deletions(database: Database) -> None:
@@ -66,7 +72,10 @@ def finish_deletions(database: Database) -> None:
             end_adapter(session, adapter_id, pool)
 
 
-def _unheld(settings: Settings, database: Database, expired: Sequence[CheckpointRow]) -> list[CheckpointRow]:
+def _unheld(
+    settings: Settings, database: Database, expired: Sequence[CheckpointRow]
+) -> list[tuple[CheckpointRow, bool]]:
+    """Each with whether its files go too: a copy that is kept has the same."""
     if not expired:
         return []
     # These locks wait for any request that is being accepted, which may hold one or put its expiry off.
@@ -75,7 +84,20 @@ def _unheld(settings: Settings, database: Database, expired: Sequence[Checkpoint
     with database.locked("janitor") as session:
         rows = session.scalars(still.order_by(CheckpointRow.number).with_for_update()).all()
         holds = read_holds(session, settings)
-    return [row for row in rows if not holds.cover(row.location)]
+        copies = CheckpointRow.location.in_([row.location for row in rows]), CheckpointRow.kept()
+        copied = set(session.scalars(select(CheckpointRow.location).where(*copies)))
+    return [(row, row.location not in copied) for row in rows if not holds.cover(row.location)]
+
+
+def _sweep_uploads(settings: Settings, database: Database) -> None:
+    with database.transaction() as session:
+        expired = session.scalars(select(UploadRow).where(UploadRow.expires <= now()).limit(BATCH)).all()
+        holds = read_holds(session, settings) if expired else Holds(frozenset())
+    for upload in (each for each in expired if not holds.cover(each.location)):
+        with logged("janitor"):
+            _clear(settings, upload.location)
+            with database.transaction() as session:
+                session.execute(delete(UploadRow).where(UploadRow.id == upload.id))
 
 
 def _clear(settings: Settings, path: str) -> None:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import NamedTuple
 
-from sqlalchemy import or_, select, update
+from sqlalchemy import select, update
 from sqlalchemy.orm import Session
 from starlette.concurrency import run_in_threadpool
 
@@ -17,7 +17,9 @@ from pissa_serve.service.operations.futures import Futures
 from pissa_serve.service.records.database import Database
 from pissa_serve.service.records.entries import checkpoint_id
 from pissa_serve.service.records.intake import Identity
+from pissa_serve.service.records.names import checkpoints_named
 from pissa_serve.service.records.pools import serving
+from pissa_serve.service.records.shares import readable
 from pissa_serve.service.records.tables import AdapterRow, CheckpointRow, PoolRow, RequestRow, now, visible
 
 MAX_LISTED = 1000
@@ -57,7 +59,7 @@ class Models:
         with self._database.transaction() as session:
             pools = {pool.id: pool for pool in session.scalars(select(PoolRow).where(PoolRow.wanted))}
             living = visible(AdapterRow, principal).where(_LIVING, AdapterRow.pool.in_(pools))
-            kept = visible(CheckpointRow, principal).where(CheckpointRow.kept(), CheckpointRow.pool.in_(pools))
+            kept = readable(CheckpointRow, principal).where(CheckpointRow.kept(), CheckpointRow.pool.in_(pools))
             kept = kept.where(CheckpointRow.format.not_in(EXPORTS), ~CheckpointRow.renewed)
             adapters = session.scalars(living.order_by(AdapterRow.number.desc()).limit(MAX_LISTED)).all()
             checkpoints = session.scalars(kept.order_by(CheckpointRow.number.desc()).limit(MAX_LISTED)).all()
@@ -110,13 +112,9 @@ class Models:
 def _named(session: Session, principal: Principal, name: str) -> Iterator[AdapterRow | CheckpointRow]:
     """The best match first. Even the administrator knows another tenant's only by their ids."""
     adapters = visible(AdapterRow, principal).where(_LIVING)
-    checkpoints = visible(CheckpointRow, principal).where(CheckpointRow.kept())
+    checkpoints = readable(CheckpointRow, principal).where(CheckpointRow.kept())
     yield from session.scalars(adapters.where(AdapterRow.id == name)).all()
     yield from session.scalars(checkpoints.where(CheckpointRow.id == name)).all()
     own = adapters.where(AdapterRow.tenant == principal.tenant)
     yield from session.scalars(own.where(AdapterRow.name == name)).all()
-    for at in [place for place, letter in enumerate(name[:201]) if letter == "@"]:  # a name may have one of its own
-        owner = own.where(AdapterRow.name == name[:at]).with_only_columns(AdapterRow.id)
-        saved = checkpoints.where(or_(CheckpointRow.adapter == name[:at], CheckpointRow.adapter.in_(owner)))
-        saved = saved.where(CheckpointRow.name == name[at + 1 :], CheckpointRow.format.not_in(EXPORTS))
-        yield from session.scalars(saved.order_by(CheckpointRow.number.desc())).all()
+    yield from (row for row in checkpoints_named(session, principal, name) if row.format not in EXPORTS)

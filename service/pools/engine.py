@@ -53,6 +53,7 @@ class Engine:
         self._take_news(now)
         self._call = None
         if isinstance(call, calls.Tick):
+            self.pool.scheduler.weights = self._journal.weights()
             self._search_log()
         elif isinstance(call, calls.Generate):
             self.watchers.inform(self.pool.samplings.running, lambda heard: self._ranks.send(Peek(heard)))

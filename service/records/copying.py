@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from sqlalchemy import Connection, LargeBinary, RowMapping, Table, func, inspect, literal, select, table, true
 
 from pissa_serve.service.records.database import Database
-from pissa_serve.service.records.tinker_tables import SessionRow  # with it, the metadata has every table
+from pissa_serve.service.records.team_tables import ShareRow  # noqa: F401
+from pissa_serve.service.records.tinker_tables import SessionRow  # with these two, the metadata has every table
 
 BATCH_ROWS, SMALL_BYTES = 1000, 2**16
 _PASSING = ("holds", "probes")

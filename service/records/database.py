@@ -32,6 +32,7 @@ from pissa_serve.clients.errors import InvalidRequestError, NotFoundError, Unava
 from pissa_serve.service.base.principal import Principal
 from pissa_serve.service.base.redaction import redact, remember
 from pissa_serve.service.base.settings import Settings
+from pissa_serve.service.records.shares import readable
 from pissa_serve.service.records.tables import Record, visible
 
 CONNECTIONS = 16
@@ -172,9 +173,12 @@ def plausible(record_id: str) -> bool:
     return _ID.fullmatch(record_id) is not None
 
 
-def find(session: Session, table: type[Record], principal: Principal, record_id: str, noun: str) -> Record:
-    """The record with this id. Somebody else's cannot be told from one that does not exist."""
-    row = session.scalar(visible(table, principal).where(table.id == record_id)) if plausible(record_id) else None
+def find(
+    session: Session, table: type[Record], principal: Principal, record_id: str, noun: str, *, shared: bool = False
+) -> Record:
+    """The record with this id. Somebody else's cannot be told from one that does not exist, unless `shared` lets in."""
+    query = (readable if shared else visible)(table, principal)
+    row = session.scalar(query.where(table.id == record_id)) if plausible(record_id) else None
     if row is None:
         raise NotFoundError(f"There is no {noun} {record_id[:100]!r}.")
     return row

@@ -14,7 +14,7 @@ from pissa_serve.clients.errors import ConflictError, NotFoundError
 from pissa_serve.clients.schemas.futures import Kind
 from pissa_serve.service.base.principal import Principal
 from pissa_serve.service.base.settings import Settings
-from pissa_serve.service.records import parts, quotas, requests
+from pissa_serve.service.records import parts, quotas, requests, tenants
 from pissa_serve.service.records.notices import INLINE_BYTES, Accepted
 from pissa_serve.service.records.requests import FutureState
 from pissa_serve.service.records.tables import AdapterRow, PoolRow, RequestRow, new_id, now
@@ -67,6 +67,7 @@ _OF_TENANT = select(
     *quotas.QUEUE,
     quotas.CANCELLED.label("cancelled"),
     quotas.RESULT_BYTES.label("result_bytes"),
+    tenants.LIMITS.label("limits"),
 )
 _OF_ADAPTER = (
     _OF_TENANT.add_columns(_ADAPTERS.status, _ADAPTERS.position, _ADAPTERS.last_seq, _ADAPTERS.pool)
@@ -89,7 +90,7 @@ def append(session: Session, settings: Settings, tenant: str, new: Submission) -
         return _repeated(connection, new, found.first), None
     if new.adapter:
         _check_open(new.adapter, new.kind, found)
-    entry = new.check(session, found)
+    entry, settings = new.check(session, found), tenants.with_limits(settings, found.limits)
     quotas.check_size(settings, entry.tokens)
     if entry.large_result:
         quotas.check_results(settings, tenant, found.result_bytes)

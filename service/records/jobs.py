@@ -15,6 +15,7 @@ from pissa_serve.service.base.settings import Settings
 from pissa_serve.service.records import quotas, usage
 from pissa_serve.service.records.database import Database, find, newest_first
 from pissa_serve.service.records.tables import JobRow, now, visible
+from pissa_serve.service.records.tenants import settings_of
 
 PLACES_LOCK = "init jobs"
 """Held to hand a destination to an attempt or to a cleaner."""
@@ -32,8 +33,8 @@ def job_info(settings: Settings, row: JobRow) -> JobInfo:
     return JobInfo.model_validate(job_request(settings, row) | own)
 
 
-def find_job(session: Session, principal: Principal, job_id: str) -> JobRow:
-    if (row := find(session, JobRow, principal, job_id, "job")).deleted:
+def find_job(session: Session, principal: Principal, job_id: str, *, shared: bool = False) -> JobRow:
+    if (row := find(session, JobRow, principal, job_id, "job", shared=shared)).deleted:
         raise NotFoundError(f"There is no job {job_id!r}.")
     return row
 
@@ -75,9 +76,9 @@ class JobRecords:
         with self.database.transaction() as session:
             return _with_key(session, tenant, key)
 
-    def get(self, principal: Principal, job_id: str, *, with_log: bool = False) -> JobRow:
+    def get(self, principal: Principal, job_id: str, *, with_log: bool = False, shared: bool = False) -> JobRow:
         with self.database.transaction() as session:
-            row = find_job(session, principal, job_id)
+            row = find_job(session, principal, job_id, shared=shared)
             if with_log:
                 session.refresh(row, [column.key for column in JobRow.__table__.columns])
             return row
@@ -111,7 +112,7 @@ class JobRecords:
 
     def _check_count(self, session: Session, tenant: str) -> None:
         count = session.scalar(select(func.count()).where(JobRow.tenant == tenant, JobRow.status.in_(UNFINISHED)))
-        if (count or 0) >= (limit := self.settings.max_unfinished_jobs):
+        if (count or 0) >= (limit := settings_of(session, self.settings, tenant).max_unfinished_jobs):
             raise TooManyRequestsError(f"{tenant} has {limit} unfinished jobs, the most that is allowed.")
 
     def _room_for(self, session: Session, tenant: str, place: str, size: int) -> int:

@@ -12,7 +12,7 @@ from sqlalchemy.orm import Session
 from pissa_serve.clients.errors import ConflictError, JobCancelledError, NotFoundError, PissaError
 from pissa_serve.service.base.logs import about, logger
 from pissa_serve.service.base.settings import Settings
-from pissa_serve.service.records import history, pauses, quotas
+from pissa_serve.service.records import history, pauses, quotas, tenants
 from pissa_serve.service.records.database import Database, is_outage
 from pissa_serve.service.records.endings import answer_values, was_cancelled, write_endings
 from pissa_serve.service.records.entries import Ending, Gradient, Logged, Standing
@@ -79,6 +79,10 @@ class Journal:
 
     def paused_tenants(self) -> set[str]:
         return {pause.tenant for pause in self._retried(lambda session: pauses.in_force(session, self._pool.id))}
+
+    def weights(self) -> dict[str, float]:
+        """By tenant, those that are not the default."""
+        return self._retried(tenants.weights)
 
     def finish(self, endings: Sequence[Ending]) -> set[str]:
         """One commit for all. Gives the ids of those that had been cancelled meanwhile."""

@@ -10,6 +10,7 @@ from pissa_serve.clients.schemas.columns import MAX_PARTS, Columns
 from pissa_serve.service.base.settings import Settings
 from pissa_serve.service.records import quotas
 from pissa_serve.service.records.tables import PartRow, now
+from pissa_serve.service.records.tenants import settings_of
 
 ABANDONED_AFTER = timedelta(hours=1)
 IN_THE_WAY_AFTER = timedelta(minutes=5)
@@ -24,7 +25,7 @@ def put(connection: Connection, settings: Settings, tenant: str, batch: str, num
     if part.widths.get("routing", 0) > MAX_TOKEN_ROUTING:
         raise TooLargeError(f"A token's routing has more than {MAX_TOKEN_ROUTING:,} bytes, which no model's has.")
     connection.execute(delete(PartRow).filter_by(tenant=tenant, batch=batch, number=number))
-    _check_room(connection, settings, tenant, batch, part.size)
+    _check_room(connection, settings_of(connection, settings, tenant), tenant, batch, part.size)
     row = {"tenant": tenant, "batch": batch, "number": number, "tokens": part.size}
     connection.execute(insert(PartRow), row | {"columns": msgpack.packb(part.model_dump())})
 
@@ -51,6 +52,7 @@ def make_way(connection: Connection, tenant: str, batch: str) -> None:
 def check_room_to_queue(connection: Connection, settings: Settings, tenant: str, batch: str) -> None:
     if tokens := connection.scalar(select(func.sum(PartRow.tokens)).filter_by(tenant=tenant, batch=batch)):
         queue = connection.execute(select(*quotas.QUEUE), {"tenant": tenant}).one()
+        settings = settings_of(connection, settings, tenant)
         quotas.check_queue(settings, tenant, queue.queued_requests, queue.queued_tokens, tokens)
 
 

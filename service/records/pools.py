@@ -12,6 +12,7 @@ from pissa_serve.service.base.places import within
 from pissa_serve.service.base.pool_plan import PoolPlan
 from pissa_serve.service.base.principal import ADMIN, Principal
 from pissa_serve.service.records.database import Database, find
+from pissa_serve.service.records.names import is_id
 from pissa_serve.service.records.projections import pack_projections
 from pissa_serve.service.records.tables import PoolRow, new_id, now
 
@@ -31,7 +32,7 @@ class PoolRecords:
 
     def get(self, pool_id: str) -> PoolRow:
         with self._database.transaction() as session:
-            return find(session, PoolRow, Principal(ADMIN), pool_id, "pool")
+            return _find(session, pool_id)
 
     def serving(self, model: str) -> PoolRow:
         """The running pool that a tenant means."""
@@ -48,7 +49,7 @@ class PoolRecords:
 
     def stop(self, pool_id: str) -> PoolRow:
         with self._database.locked("pools") as session:
-            row = find(session, PoolRow, Principal(ADMIN), pool_id, "pool")
+            row = _find(session, pool_id)
             row.wanted = False
             return row
 
@@ -62,6 +63,13 @@ class PoolRecords:
             session.execute(update(PoolRow).values(started=now()))
             for plan in plans:
                 _want(session, _named(session, plan), plan, configured=True)
+
+
+def _find(session: Session, reference: str) -> PoolRow:
+    """By its id or its name."""
+    if not is_id(reference, "pool"):
+        reference = next((row.id for row in session.scalars(_ALL) if row.name == reference), reference)
+    return find(session, PoolRow, Principal(ADMIN), reference, "pool")
 
 
 def pool_routing(facts: Mapping[str, Any]) -> RoutingShape | None:

@@ -5,7 +5,17 @@ from sqlalchemy.orm import Session
 
 from pissa_serve.clients.errors import QuotaError, TooLargeError, TooManyRequestsError
 from pissa_serve.service.base.settings import Settings
-from pissa_serve.service.records.tables import AdapterRow, CheckpointRow, JobRow, PartRow, RequestRow, ResultSizeRow
+from pissa_serve.service.records.tables import (
+    AdapterRow,
+    CheckpointRow,
+    JobRow,
+    PartRow,
+    RequestRow,
+    ResultSizeRow,
+    now,
+)
+from pissa_serve.service.records.team_tables import UploadRow
+from pissa_serve.service.records.tenants import settings_of
 
 _REQUESTS, _PARTS = RequestRow.__table__.c, PartRow.__table__.c
 _QUEUED = _REQUESTS.status == "queued", _REQUESTS.tenant == bindparam("tenant")
@@ -22,16 +32,18 @@ RESULT_BYTES = select(func.coalesce(func.sum(_RESULTS.size), 0)).where(_RESULTS.
 
 
 def stored_bytes(session: Session, tenant: str) -> int:
-    """Checkpoints, exports, adapters' snapshots and init jobs' artifacts."""
+    """Checkpoints, exports, adapters' snapshots, init jobs' artifacts and uploads."""
     sums = (
         select(func.sum(CheckpointRow.size)).where(CheckpointRow.tenant == tenant, CheckpointRow.kept()),
         select(func.sum(AdapterRow.size)).where(AdapterRow.tenant == tenant, AdapterRow.status != "deleted"),
         select(func.sum(JobRow.size)).where(JobRow.tenant == tenant),
+        select(func.sum(UploadRow.size)).where(UploadRow.tenant == tenant, UploadRow.expires > now()),
     )
     return sum(int(session.scalar(query) or 0) for query in sums)
 
 
 def check_storage(session: Session, settings: Settings, tenant: str, adding: int = 0) -> None:
+    settings = settings_of(session, settings, tenant)
     if (stored := stored_bytes(session, tenant)) + max(adding, 1) > settings.max_stored_bytes:
         more = f", and this would add {adding:,}" if adding else ""
         raise QuotaError(
@@ -45,8 +57,11 @@ def adapter_count(session: Session, tenant: str) -> int:
 
 
 def check_adapters(session: Session, settings: Settings, tenant: str) -> None:
-    if (held := adapter_count(session, tenant)) >= settings.max_adapters:
-        raise QuotaError(f"{tenant} has {held:,} adapters, the most that is allowed. Delete one.")
+    if (held := adapter_count(session, tenant)) >= settings_of(session, settings, tenant).max_adapters:
+        raise QuotaError(
+            f"{tenant} has {held:,} adapters, the most that is allowed. Delete one. "
+            "`pissa adapters prune` deletes those of Tinker sessions that have ended."
+        )
 
 
 def check_results(settings: Settings, tenant: str, kept: int) -> None:

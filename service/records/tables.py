@@ -187,7 +187,8 @@ class CheckpointRow(Shaped):
     adapter: Mapped[str] = mapped_column(String(64), index=True)
     format: Mapped[Format] = mapped_column(String(16))
     optimizer: Mapped[bool]
-    location: Mapped[str]
+    location: Mapped[str] = mapped_column(index=True)
+    """A copy has that of its original."""
     files: Mapped[dict[str, Any]]
     expires: Mapped[datetime | None] = mapped_column(index=True)
     """Once this has passed, it is gone for users and its files are removed. Deleting it sets this."""

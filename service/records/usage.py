@@ -8,9 +8,9 @@ from sqlalchemy import ColumnElement, func, select, text
 from sqlalchemy.orm import Session
 
 from pissa_serve.clients.schemas.usage import TenantUsage, Usage, Work
-from pissa_serve.service.base.principal import ADMIN, Principal
-from pissa_serve.service.records import quotas
-from pissa_serve.service.records.tables import KeyRow, UsageRow, now
+from pissa_serve.service.base.principal import Principal
+from pissa_serve.service.records import quotas, tenants
+from pissa_serve.service.records.tables import UsageRow, now
 
 _METERS = tuple(Work.model_fields)
 # SQLite and PostgreSQL share this syntax, while SQLAlchemy has a construct for each.
@@ -38,10 +38,7 @@ def totals(session: Session, by: Any, *rules: ColumnElement[bool]) -> dict[str, 
 
 def report(session: Session, principal: Principal, since: date, until: date) -> Usage:
     rules: list[ColumnElement[bool]] = [UsageRow.day.between(since.isoformat(), until.isoformat())]
-    tenants = [principal.tenant]
-    if principal.is_admin:
-        tenants = [ADMIN, *session.scalars(select(KeyRow.tenant).distinct().order_by(KeyRow.tenant))]
-    else:
+    if not principal.is_admin:
         rules.append(UsageRow.tenant == principal.tenant)
     work = totals(session, UsageRow.tenant, *rules)
     rows = (
@@ -52,6 +49,6 @@ def report(session: Session, principal: Principal, since: date, until: date) -> 
             stored_bytes=quotas.stored_bytes(session, tenant),
             result_bytes=session.scalar(quotas.RESULT_BYTES, {"tenant": tenant}),
         )
-        for tenant in tenants
+        for tenant in tenants.known_to(session, principal)
     )
     return Usage(caller=principal.tenant, tenants=tuple(rows))

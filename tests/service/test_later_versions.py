@@ -6,16 +6,33 @@ from contextlib import suppress
 import msgpack
 import pytest
 import torch
+from safetensors.torch import load_file
 
+from pissa_serve.actors.formats.checkpoint import CheckpointReader
+from pissa_serve.actors.formats.checkpoint_index import read_index
+from pissa_serve.actors.formats.projection import select_projections
 from pissa_serve.actors.storage.store import open_store, record_of
 from pissa_serve.clients import Client
 from pissa_serve.clients.errors import AuthenticationError
+from pissa_serve.clients.schemas.manifest import Manifest
 from pissa_serve.service.base.settings import Settings
 from pissa_serve.service.commands.data.restore import restore_backup
 from pissa_serve.service.operations.audit import audit
 from pissa_serve.service.records.database import Database
 from tests.actors.pissa.jobs import load_adapted
-from tests.fixtures.record import BATCH, CLIP_HIGH, KEY, LEARNING_RATE, PAUSE_REASON, REVOKED_KEY, ROLLOUTS, copy
+from tests.actors.training.pool import describe
+from tests.fixtures.record import (
+    BATCH,
+    CLIP_HIGH,
+    KEY,
+    LEARNING_RATE,
+    LIMITS,
+    PAUSE_REASON,
+    REVOKED_KEY,
+    ROLLOUTS,
+    VARIANTS,
+    copy,
+)
 from tests.pissa_server import Server
 from tests.postgres import database_url
 from tests.recorded import FIXTURES, facts, load_records
@@ -25,7 +42,7 @@ def artifact(version):
     return FIXTURES / f"v{version}/bucket/store/tenants/ann/init-jobs" / facts(version)["job"]
 
 
-@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("version", [2, 3, 4])
 def test_the_recorded_results_are_those_of_peft_and_adamw(version):
     model = load_adapted(artifact(version) / "residual", artifact(version) / "adapter")
     factors = [factor.requires_grad_() for name, factor in model.named_parameters() if "lora_" in name]
@@ -64,8 +81,23 @@ def test_a_server_migrates_version_2_and_runs_what_was_queued(tmp_path, s3_clien
     take_up(2, tmp_path, s3_client, database_kind)
 
 
-def test_a_server_takes_up_version_3_and_runs_what_was_queued(tmp_path, s3_client):
-    take_up(3, tmp_path, s3_client, "sqlite")
+@pytest.mark.parametrize("version", [3, 4])
+def test_a_server_takes_up_later_versions_and_runs_what_was_queued(version, tmp_path, s3_client):
+    take_up(version, tmp_path, s3_client, "sqlite")
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_version_2_of_the_manifest_and_of_checkpoints_holds_the_factors_that_peft_has(variant):
+    folder = FIXTURES / "v4/bucket/store/tenants/bob/init-jobs" / facts(4)["bob"][variant]
+    manifest = Manifest.model_validate_json((folder / "manifest.json").read_bytes())
+    index = read_index(store := open_store(str(folder / "checkpoint")))
+    assert (manifest.version, index.version) == (2, 2)
+    assert VARIANTS[variant].items() <= manifest.settings.model_dump().items()
+    assert all(open_store(str(folder)).measure(name) == record for name, record in manifest.files.items())
+    factors, reader = load_file(folder / "adapter/adapter_model.safetensors"), CheckpointReader(store, index)
+    for projection in select_projections(describe(FIXTURES / "v4/bucket/experts")[1].projections, index.settings):
+        for letter, factor in zip("AB", reader.read(projection, "weight"), strict=True):
+            assert factor.equal(factors[f"base_model.model.{projection.name}.lora_{letter}.weight"])
 
 
 def test_a_backup_with_the_recorded_index_is_restored(tmp_path):
@@ -120,6 +152,13 @@ def take_up(version, tmp_path, s3_client, database_kind):
             assert numbers_in(kept) == pytest.approx(numbers_in(recorded), rel=1e-5), name
         assert future(known["futures"]["cancelled"])["error"]["code"] == "cancelled"
         assert [record.step for record in client.adapter(info.id).history()] == [1, 2, 3]
+
+        if version >= 4:
+            bob = Client(server.url, server.new_key("bob").key)
+            assert LIMITS.items() <= bob.list_tenants()[0].model_dump().items()
+            for origin in ({"checkpoint": checkpoint.id}, {"peft": known["bob"]["upload"]}):
+                loss = bob.create_adapter("tiny", **origin).forward(BATCH).result().loss
+                assert loss == pytest.approx(results["pending"]["loss"], rel=1e-5)
 
         body, binary = {"parts": {"batch": "uploaded", "count": 1}}, {"Content-Type": "application/msgpack"}
         sent = server.request("POST", f"/v1/adapters/{info.id}/forward", KEY, binary, content=msgpack.packb(body))

@@ -6,11 +6,13 @@ import pytest
 
 from pissa_serve.clients import Client, Datum
 from pissa_serve.clients.errors import ForbiddenError, NotFoundError
+from pissa_serve.clients.schemas.uploads import NEEDED
 from pissa_serve.service.http.app import PUBLIC_PATHS
 from tests.tiny_models import tiny_model
 
 pytestmark = pytest.mark.records
 DATUM = {"tokens": [1, 2], "targets": [2, 3]}
+UPLOAD = {"files": {name: {"size": 1, "sha256": "0" * 64} for name in NEEDED}}
 OWNED, LISTING, OWN, SHARED, ADMINS = "404", "an empty list", "refused for what it names", "200", "403"
 ITS_OWN, BY_ID, OWN_NAMES = "only its own figures", "an error for each id", "a name of its own"
 ROUTES = {
@@ -51,6 +53,19 @@ ROUTES = {
     "DELETE /v1/pools/{pool_id}": ADMINS,
     "DELETE /v1/pools/{pool_id}/pauses/{tenant}": ADMINS,
     "GET /v1/usage": ITS_OWN,
+    "GET /v1/tenants": ITS_OWN,
+    "PATCH /v1/tenants/{tenant}": ADMINS,
+    "GET /v1/shares": LISTING,
+    "PUT /v1/shares/{record}/{reader}": OWNED,
+    "DELETE /v1/shares/{record}/{reader}": OWNED,
+    "POST /v1/uploads": SHARED,
+    "PUT /v1/uploads/{upload_id}/files/{name}/{number}": OWNED,
+    "POST /v1/uploads/{upload_id}/finish": OWNED,
+    "DELETE /v1/uploads/{upload_id}": OWNED,
+    "GET /v1/models": SHARED,
+    "GET /v1/models/{model}": OWN,
+    "POST /v1/completions": OWN,
+    "POST /v1/chat/completions": OWN,
     "GET /v1/keys": ADMINS,
     "POST /v1/keys": ADMINS,
     "DELETE /v1/keys/{key_id}": ADMINS,
@@ -65,12 +80,15 @@ def alice(server, finished_job):
     adapter = client.create_adapter(model, job=job)
     future = adapter.forward_backward([Datum(**DATUM)])
     checkpoint, export = adapter.save().result(), adapter.save(format="peft").result()
+    upload = server.request("POST", "/v1/uploads", key, json=UPLOAD).json()["id"]
+    client.share(export, server.new_key().tenant)
     yield SimpleNamespace(**locals())
     adapter.delete()
 
 
 def body_for(route, alice):
     """One that the route would take from Alice."""
+    prompt = {"messages": [{"role": "user", "content": "Hi"}]} if "chat" in route else {"prompt": [1]}
     bodies = {
         "init-jobs": {"model": f"{alice.job.info().output}/residual", "rank": 2},
         "adapters": {"model": alice.model, "checkpoint": alice.checkpoint.id},
@@ -83,6 +101,8 @@ def body_for(route, alice):
         "save": {},
         "load": {"checkpoint": alice.checkpoint.id},
         "pools": {"model": alice.model, "name": "another"},
+        "uploads": UPLOAD,
+        "completions": {"model": alice.checkpoint.id, **prompt},
         "keys": {"tenant": "alice"},
     }
     return bodies.get(route.removesuffix("/dry-run").rpartition("/")[2]) if route.startswith("POST") else None
@@ -98,12 +118,14 @@ def test_every_route_wants_a_key_and_hides_other_tenants_things(server, alice):
     server.admin.revoke_key(revoked.id)
     ids = {"job_id": alice.job.id, "adapter_id": alice.adapter.id, "checkpoint_id": alice.checkpoint.id}
     ids |= {"future_id": alice.future.id, "pool_id": alice.client.list_pools()[0].id, "key_id": stranger.id}
+    ids |= {"record": alice.checkpoint.id, "upload_id": alice.upload, "model": alice.adapter.id}
     unknown = {name: f"{value[:-16]}{'0' * 16}" for name, value in ids.items()}
     before = alice.adapter.info().next_seq
     for route, expected in ROUTES.items():
         method, template = route.split()
         file = "manifest.json" if "job" in route else "checkpoint.json"
-        path, body = template.format(**ids, path=file, batch="b", number=0, tenant="alice"), body_for(route, alice)
+        others = {"path": file, "batch": "b", "number": 0, "tenant": "alice", "reader": "*", "name": NEEDED[0]}
+        path, body = template.format(**ids, **others), body_for(route, alice)
         for key in ("", "tml-wrong", revoked.key):
             assert server.request(method, path, key, json=body).status_code == 401, route
         answer = server.request(method, path, stranger.key, json=body)
@@ -120,8 +142,8 @@ def test_every_route_wants_a_key_and_hides_other_tenants_things(server, alice):
         else:
             assert str(answer.status_code) == expected, route
         if expected == OWNED:  # the same words as for a thing that does not exist
-            missing = server.request(method, template.format(**unknown, path=file), stranger.key, json=body).text
-            [name] = [name for name in ids if name in template]
+            missing = server.request(method, template.format(**unknown, **others), stranger.key, json=body).text
+            [name] = [name for name in ids if f"{{{name}}}" in template]
             assert answer.text.replace(ids[name], unknown[name]) == missing, route
         if method == "GET" and expected in (OWNED, LISTING):
             own = server.request(method, path, alice.key)

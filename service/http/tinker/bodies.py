@@ -59,7 +59,7 @@ class CreateSession(Body):
     tags: Annotated[list[Id], Field(max_length=256), at_most(256)] = Field(default_factory=list)
     user_metadata: Metadata | None = None
     display_name: Id | None = None
-    project_id: Annotated[Any, _unsupported("Unset TINKER_PROJECT_ID.")] = None
+    project_id: Id | None = None
 
 
 class InSession(Body):
@@ -224,6 +224,12 @@ class CancelFuture(Body):
 
 class WeightsInfo(Body):
     tinker_path: Location
+
+
+class CopyWeights(Body):
+    source_path: Location
+    destination_project_id: Id
+    ttl_seconds: Ttl | None = None
 
 
 class SetTtl(Body):

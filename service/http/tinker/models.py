@@ -58,7 +58,7 @@ def stored_adapter(server: Services, principal: Principal, body: LoadWeights) ->
     """Beyond Tinker's own paths, the id of an init job or of any checkpoint will do."""
     with server.database.transaction() as session:
         if body.path.startswith("job-"):
-            job = find_job(session, principal, body.path)
+            job = find_job(session, principal, body.path, shared=True)
             stored = {"init": "pissa"} | job_request(server.settings, job)
             origin, model = {"job": job.id}, stored["model"]
         else:

@@ -2,14 +2,16 @@
 
 import re
 
-from sqlalchemy import Select
+from sqlalchemy import Select, select
 from sqlalchemy.orm import Session
 
 from pissa_serve.clients.errors import InvalidRequestError, NotFoundError
 from pissa_serve.clients.schemas.adapters import Init
 from pissa_serve.clients.schemas.checkpoints import Format
 from pissa_serve.service.base.principal import Principal
+from pissa_serve.service.records.shares import readable
 from pissa_serve.service.records.tables import AdapterRow, CheckpointRow, Record, visible
+from pissa_serve.service.records.tinker_tables import SessionRow
 
 PISSA_SUFFIX = ":peft:pissa"
 OWN_LABELS = "tinker."
@@ -34,9 +36,20 @@ def model_name(pool_name: str, init: Init | None) -> str:
     return pool_name + PISSA_SUFFIX * (init == "pissa")
 
 
+def check_project(principal: Principal, project_id: str | None) -> None:
+    if project_id not in (None, principal.tenant):
+        raise InvalidRequestError(
+            f"A tenant has one project, of its own name. Set project_id or TINKER_PROJECT_ID to {principal.tenant}."
+        )
+
+
 def run_name(session_id: str, number: int | str) -> str:
     """The SDK works this out by itself after a load."""
     return f"{session_id}:train:{number}"
+
+
+def is_run(name: str) -> bool:
+    return re.fullmatch(_RUN, name) is not None
 
 
 def session_of(run_id: str) -> str:
@@ -53,10 +66,10 @@ def runs(principal: Principal, session_id: str = "session-%") -> Select[AdapterR
 
 
 def checkpoints(principal: Principal, *run_ids: str) -> Select[CheckpointRow]:
-    """Those with a `tinker://` path: of these runs, or of all."""
+    """Those with a `tinker://` path that the principal may read: of these runs, or of all."""
     run = CheckpointRow.labels[RUN_LABEL].as_string()
-    return visible(CheckpointRow, principal).where(
-        run.in_([each for each in run_ids if re.fullmatch(_RUN, each)]) if run_ids else run.is_not(None),
+    return readable(CheckpointRow, principal).where(
+        run.in_([each for each in run_ids if is_run(each)]) if run_ids else run.is_not(None),
         CheckpointRow.name.is_not(None),
         CheckpointRow.format.in_(FOLDERS),
         CheckpointRow.kept(),
@@ -65,7 +78,7 @@ def checkpoints(principal: Principal, *run_ids: str) -> Select[CheckpointRow]:
 
 def find_run(session: Session, principal: Principal, run_id: str) -> AdapterRow:
     query = runs(principal).where(AdapterRow.name == run_id)
-    row = _own_first(session, principal, AdapterRow, query) if re.fullmatch(_RUN, run_id) else None
+    row = _own_first(session, principal, AdapterRow, query) if is_run(run_id) else None
     if row is None:
         raise NotFoundError(f"There is no training run {run_id[:100]!r}.")
     return row
@@ -75,9 +88,17 @@ def find_checkpoint(session: Session, principal: Principal, path: str) -> Checkp
     if not (match := _PATH.fullmatch(path)):
         raise InvalidRequestError(f"{path[:300]!r} is not a path of the form tinker://RUN/weights/NAME.")
     query = checkpoints(principal, match[1]).filter_by(format=_FORMATS[match[2]], name=match[3])
-    if (row := _own_first(session, principal, CheckpointRow, query)) is None:
+    row = _own_first(session, principal, CheckpointRow, query)
+    if row is None or not (principal.is_admin or row.tenant in (principal.tenant, _owner_of_run(session, match[1]))):
         raise NotFoundError(f"There is no checkpoint {path[:300]!r}.")
     return row
+
+
+def _owner_of_run(session: Session, run_id: str) -> str | None:
+    """Any tenant can give a checkpoint any run's label through /v1. It must not pass for that run's with others."""
+    opened = select(SessionRow.tenant).filter_by(id=session_of(run_id))
+    labelled = select(CheckpointRow.tenant).where(CheckpointRow.labels[RUN_LABEL].as_string() == run_id)
+    return session.scalar(opened) or session.scalar(labelled.order_by(CheckpointRow.number).limit(1))
 
 
 def _own_first(session: Session, principal: Principal, table: type[Record], query: Select[Record]) -> Record | None:

@@ -12,14 +12,17 @@ from pissa_serve.clients.errors import ConflictError, NotFoundError, TooManyRequ
 from pissa_serve.service.base.principal import Principal
 from pissa_serve.service.http.context import Services
 from pissa_serve.service.http.tinker.bodies import CreateSession
-from pissa_serve.service.http.tinker.names import model_name, runs, session_of
+from pissa_serve.service.http.tinker.names import is_run, model_name, runs, session_of
 from pissa_serve.service.records.database import find
+from pissa_serve.service.records.intake import Identity
 from pissa_serve.service.records.requests import FutureState
-from pissa_serve.service.records.tables import new_id, now, visible
+from pissa_serve.service.records.tables import AdapterRow, new_id, now, visible
 from pissa_serve.service.records.tinker_tables import LinkRow, SamplerRow, SessionRow
 
 LAPSE = timedelta(minutes=2)
 """The SDK sends a heartbeat every ten seconds."""
+ENDED_AFTER = timedelta(hours=1)
+"""The cookbook never closes a session, and a pause must not cost a run."""
 KEPT = timedelta(days=30)
 MAX_LIVE_SESSIONS = 1000
 
@@ -109,6 +112,20 @@ def tend_sessions(server: Services) -> None:
         session.execute(delete(LinkRow).where(LinkRow.expires <= now()))
         if session.connection().execute(delete(SessionRow).where(SessionRow.heard < now() - KEPT)).rowcount:
             session.execute(delete(SamplerRow).where(~exists().where(SessionRow.id == SamplerRow.session)))
+
+
+def prune_runs(server: Services, principal: Principal) -> list[str]:
+    """Have the principal's own runs deleted whose session has finished or fallen silent. Gives their adapters' ids."""
+    going_on = SessionRow.tenant == principal.tenant, ~SessionRow.finished, SessionRow.heard > now() - ENDED_AFTER
+    own = runs(principal).where(AdapterRow.tenant == principal.tenant, AdapterRow.status != "deleting")
+    with server.database.transaction() as session:
+        adapters = session.scalars(own).all()
+        open_sessions = set(session.scalars(select(SessionRow.id).where(*going_on)))
+    ended = [row.id for row in adapters if is_run(row.name or "") and session_of(row.name or "") not in open_sessions]
+    for adapter_id in ended:
+        with suppress(NotFoundError):
+            server.adapters.delete(principal, adapter_id, Identity())
+    return ended
 
 
 def _release(server: Services, row: SessionRow) -> None:

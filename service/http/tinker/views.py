@@ -6,6 +6,7 @@ from typing import Any
 from pissa_serve.service.base.principal import Principal
 from pissa_serve.service.http.context import Services
 from pissa_serve.service.http.tinker import names
+from pissa_serve.service.records.shares import public_among
 from pissa_serve.service.records.tables import AdapterRow, CheckpointRow, Shaped
 
 _TYPES = {"training": "training", "sampler": "sampler", "peft": "external"}
@@ -13,7 +14,9 @@ _TYPES = {"training": "training", "sampler": "sampler", "peft": "external"}
 
 def checkpoint_views(server: Services, rows: Sequence[CheckpointRow]) -> list[dict[str, Any]]:
     models = _models(server)
-    return [_checkpoint(row, models) for row in rows]
+    with server.database.transaction() as session:
+        public = public_among(session, [row.id for row in rows])
+    return [_checkpoint(row, models) | {"public": row.id in public} for row in rows]
 
 
 def run_views(server: Services, principal: Principal, rows: Sequence[AdapterRow]) -> list[dict[str, Any]]:
@@ -21,14 +24,15 @@ def run_views(server: Services, principal: Principal, rows: Sequence[AdapterRow]
     query = names.checkpoints(principal).where(CheckpointRow.adapter.in_([row.id for row in rows]))
     with server.database.transaction() as session:
         latest = {(each.adapter, each.format): each for each in session.scalars(query.order_by(CheckpointRow.number))}
+    views = dict(zip(latest, checkpoint_views(server, list(latest.values())), strict=True))
     return [
         {
             **shape_view(row, models[row.pool]),
             "training_run_id": row.name,
             "model_owner": row.tenant,
             "last_request_time": row.used,
-            "last_checkpoint": (last := latest.get((row.id, "training"))) and _checkpoint(last, models),
-            "last_sampler_checkpoint": (last := latest.get((row.id, "sampler"))) and _checkpoint(last, models),
+            "last_checkpoint": views.get((row.id, "training")),
+            "last_sampler_checkpoint": views.get((row.id, "sampler")),
             "user_metadata": row.labels,
         }
         for row in rows

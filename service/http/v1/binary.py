@@ -53,7 +53,8 @@ def binary_routes(server: Services) -> list[Route]:
         async def submit(request: Request) -> Response:
             named = {"idempotency-key": request.headers.get("idempotency-key"), "seq": request.query_params.get("seq")}
             order, batch = validated(_Order, named), wire.read_msgpack(schema, await request.body())
-            caller, adapter_id = request.state.principal, request.path_params["adapter_id"]
+            caller = request.state.principal
+            adapter_id = await server.adapters.identify(caller, request.path_params["adapter_id"])
             accepted = await server.training.run(caller, adapter_id, batch, Identity(order.key, order.seq))
             return wire.receipt_response(accepted)
 

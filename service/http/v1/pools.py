@@ -1,4 +1,4 @@
-"""/v1/pools."""
+"""/v1/pools. A pool's name, slashes and all, stands for its id."""
 
 from fastapi import APIRouter, Depends
 
@@ -20,18 +20,18 @@ def start_pool(request: PoolRequest, caller: Caller, server: Server) -> PoolInfo
     return server.pools.start(caller, request)
 
 
-@router.get("/{pool_id}")
+@router.delete("/{pool_id:path}/pauses/{tenant}", dependencies=[Depends(administrator_only)])
+def end_pause(pool_id: str, tenant: Tenant, caller: Caller, server: Server) -> PoolInfo:
+    """Run a paused tenant's requests again. For the administrator."""
+    return server.pools.resume(caller, pool_id, tenant)
+
+
+@router.get("/{pool_id:path}")
 def get_pool(pool_id: str, caller: Caller, server: Server) -> PoolInfo:
     return server.pools.get(caller, pool_id)
 
 
-@router.delete("/{pool_id}", dependencies=[Depends(administrator_only)])
+@router.delete("/{pool_id:path}", dependencies=[Depends(administrator_only)])
 def stop_pool(pool_id: str, caller: Caller, server: Server) -> PoolInfo:
     """Free a pool's ranks. Its adapters and queued requests are kept. For the administrator."""
     return server.pools.stop(caller, pool_id)
-
-
-@router.delete("/{pool_id}/pauses/{tenant}", dependencies=[Depends(administrator_only)])
-def end_pause(pool_id: str, tenant: Tenant, caller: Caller, server: Server) -> PoolInfo:
-    """Run a paused tenant's requests again. For the administrator."""
-    return server.pools.resume(caller, pool_id, tenant)

@@ -27,15 +27,16 @@ class Scheduler:
     """The tenant that has been served the fewest tokens leads each pass, and others fill what room it leaves.
 
     Idle time earns no credit, and a lead is forgiven beyond two full passes. So a tenant with work waiting is passed
-    over for a bounded time, whatever it or the others did before.
+    over for a bounded time, whatever it or the others did before. A tenant's tokens count divided by its weight.
     """
 
     def __init__(self, pass_tokens: int) -> None:
         self.pass_tokens = pass_tokens
-        self._leads: dict[str, int] = {}
+        self.weights: Mapping[str, float] = {}
+        self._leads: dict[str, float] = {}
         """Tokens served beyond those of the waiting tenant that has had the fewest."""
 
-    def lead(self, tenant: str) -> int:
+    def lead(self, tenant: str) -> float:
         return self._leads.get(tenant, 0)
 
     def choose(self, candidates: Iterable[Candidate[Item]]) -> list[Candidate[Item]]:
@@ -52,7 +53,7 @@ class Scheduler:
             candidate = queues[tenant].popleft()
             if not chosen or (candidate.kind == chosen[0].kind and candidate.load <= room and not candidate.alone):
                 chosen.append(candidate)
-                room, lead = room - candidate.load, lead + candidate.load
+                room, lead = room - candidate.load, lead + candidate.load / self.weights.get(tenant, 1)
             if queues[tenant]:
                 heapq.heappush(turns, (lead, order, tenant))
         return chosen
@@ -62,5 +63,5 @@ class Scheduler:
         least = min(map(self.lead, waiting))
         self._leads = {tenant: lead - least for tenant, lead in self._leads.items() if lead > least}
         for tenant in {leader, *tokens}:
-            cost = max(tokens.get(tenant, 0), passes * LEAST_CHARGE * (tenant == leader))
+            cost = max(tokens.get(tenant, 0), passes * LEAST_CHARGE * (tenant == leader)) / self.weights.get(tenant, 1)
             self._leads[tenant] = min(self.lead(tenant) + cost, max(cost, 2 * self.pass_tokens))

@@ -2,7 +2,8 @@
 
 from alembic import context
 
-from pissa_serve.service.records.tinker_tables import SessionRow  # with it, the metadata has every table
+from pissa_serve.service.records.team_tables import ShareRow  # noqa: F401
+from pissa_serve.service.records.tinker_tables import SessionRow  # with these two, the metadata has every table
 
 context.configure(
     connection=context.config.attributes["connection"], target_metadata=SessionRow.metadata, render_as_batch=True

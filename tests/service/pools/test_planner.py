@@ -99,7 +99,7 @@ def test_a_slow_store_stalls_only_the_adapter_that_waits_for_it(waits_for):
 
 
 @pytest.mark.parametrize("crash", [False, True])
-def test_in_flight_weights_are_sampled_before_the_store_has_them_also_after_a_crash(crash):
+def test_in_flight_weights_are_sampled_before_the_store_has_them_and_survive_a_crash(crash):
     ann, [adapter] = with_adapters(world := World(), "ann", 1)
     world.delay = lambda name: 100 if name else 0.001
     ann.run(adapter, "train_step")
@@ -108,7 +108,8 @@ def test_in_flight_weights_are_sampled_before_the_store_has_them_also_after_a_cr
     world.until(lambda: world.ranks.sampling)
     world.crash_next = crash
     world.until(lambda: sampling.status == "succeeded")
-    assert saving.status == "queued" and len(world.crashes) == crash
+    # A write that was under way at a crash is a suspect, and is repeated alone.
+    assert saving.status == ("succeeded" if crash else "queued") and len(world.crashes) == crash
     settle(world)
     assert sampling.result.samples[0].tokens == [saving.result.weights] and saving.result.steps == 1
 

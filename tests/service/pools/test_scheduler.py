@@ -41,6 +41,17 @@ def test_a_pass_holds_one_kind_within_the_budget_and_leaves_no_usable_room(round
         assert all(candidate.load > BUDGET - tokens.total() for candidate in left)
 
 
+@given(st.lists(st.sampled_from([0.25, 1, 3, 10]), min_size=2, max_size=4), st.booleans())
+def test_busy_tenants_get_tokens_in_proportion_to_their_weights(weights, alone):
+    scheduler, served = Scheduler(BUDGET), Counter()
+    scheduler.weights = {str(tenant): weight for tenant, weight in enumerate(weights)}
+    waiting = [Candidate(n, tenant, "forward", 256, alone) for tenant in scheduler.weights for n in range(4)]
+    for _ in range(400):
+        served += serve(scheduler, waiting)[1]
+    for tenant, weight in scheduler.weights.items():
+        assert served[tenant] / served.total() == pytest.approx(weight / sum(weights), abs=0.01)
+
+
 @given(st.lists(st.tuples(st.integers(LEAST_CHARGE, BUDGET), st.integers(1, 20)), min_size=2, max_size=5))
 def test_busy_tenants_get_equal_tokens_whatever_their_sizes_and_their_numbers_of_adapters(tenants):
     scheduler, served = Scheduler(BUDGET), Counter()

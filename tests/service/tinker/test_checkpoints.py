@@ -65,8 +65,7 @@ def test_checkpoints_are_listed_replaced_and_deleted(user):
     assert rest.list_user_checkpoints().result().checkpoints == [sampler.model_copy(update={"expires_at": None})]
     with pytest.raises(tinker.NotFoundError, match="no checkpoint"):
         user.service.create_training_client_from_state(first).result()
-    with pytest.raises(tinker.NotFoundError, match=r"publish.* is not supported"):
-        rest.publish_checkpoint_from_tinker_path(second).result()
+    assert "'audit' is not supported" in user.request("GET", "/audit").text
 
 
 def test_the_sdks_command_downloads_a_training_checkpoint(user, tmp_path):

@@ -68,6 +68,7 @@ def test_every_route_needs_a_key_and_shows_nothing_of_another_tenant(user, serve
             "/cancel_future": [{"request_id": future}],
             "/get_info": [{"model_id": run}],
             "/weights_info": [{"tinker_path": state}],
+            "/copy_weights": [{"source_path": state, "destination_project_id": stranger.native.usage().caller}],
         }
         naming_nobodys = {"/create_session": {"sdk_version": tinker.__version__}}
         routes = [(method, route.path) for router in ROUTERS for route in router.routes for method in route.methods]

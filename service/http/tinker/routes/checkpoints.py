@@ -3,18 +3,20 @@
 from datetime import timedelta
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends
+from fastapi import APIRouter, Depends, Header
 from sqlalchemy import update
 
-from pissa_serve.clients.errors import NotFoundError
+from pissa_serve.clients.errors import ForbiddenError, NotFoundError
 from pissa_serve.clients.schemas.lora import LoraSettings
+from pissa_serve.clients.schemas.teams import EVERYBODY
 from pissa_serve.service.http.context import Caller, Server
 from pissa_serve.service.http.tinker import names
-from pissa_serve.service.http.tinker.bodies import SetTtl, WeightsInfo
+from pissa_serve.service.http.tinker.bodies import CopyWeights, SetTtl, WeightsInfo
+from pissa_serve.service.http.tinker.copies import copy_checkpoint, publish
 from pissa_serve.service.http.tinker.models import trained_parts
 from pissa_serve.service.http.tinker.routes.listing import Listing
 from pissa_serve.service.http.tinker.views import checkpoint_views, shape_view
-from pissa_serve.service.records.tables import CheckpointRow, now
+from pissa_serve.service.records.tables import CheckpointRow, new_id, now
 
 ONE = "/training_runs/{run_id}/checkpoints/{folder}/{name}"
 router = APIRouter()
@@ -26,6 +28,15 @@ def _named(run_id: str, folder: str, name: str, caller: Caller, server: Server) 
 
 
 Named = Annotated[CheckpointRow, Depends(_named)]
+
+
+def _owned(row: Named, caller: Caller) -> CheckpointRow:
+    if not caller.is_admin and row.tenant != caller.tenant:
+        raise ForbiddenError("Only its owner can change a published checkpoint.")
+    return row
+
+
+Owned = Annotated[CheckpointRow, Depends(_owned)]
 
 
 @router.get("/checkpoints")
@@ -53,12 +64,29 @@ def weights_info(body: WeightsInfo, caller: Caller, server: Server) -> dict[str,
 
 
 @router.delete(ONE, status_code=204)
-def delete_checkpoint(row: Named, caller: Caller, server: Server) -> None:
+def delete_checkpoint(row: Owned, caller: Caller, server: Server) -> None:
     server.checkpoints.delete(caller, row.id)
 
 
+@router.post(f"{ONE}/publish", status_code=204)
+def publish_checkpoint(row: Owned, caller: Caller, server: Server) -> None:
+    publish(server, caller, row)
+
+
+@router.delete(f"{ONE}/publish", status_code=204)
+def unpublish_checkpoint(row: Owned, caller: Caller, server: Server) -> None:
+    server.shares.withdraw(caller, row.id, EVERYBODY)
+
+
+@router.post("/copy_weights")
+def copy_weights(
+    body: CopyWeights, caller: Caller, server: Server, x_idempotency_key: Annotated[str | None, Header()] = None
+) -> dict[str, Any]:
+    return {"tinker_path": copy_checkpoint(server, caller, body, x_idempotency_key or new_id("copy"))}
+
+
 @router.put(f"{ONE}/ttl", status_code=204)
-def set_ttl(row: Named, body: SetTtl, server: Server) -> None:
+def set_ttl(row: Owned, body: SetTtl, server: Server) -> None:
     expires = now() + timedelta(seconds=body.ttl_seconds) if body.ttl_seconds else None
     # One that has just expired may already have lost its files.
     kept = update(CheckpointRow).where(CheckpointRow.id == row.id, CheckpointRow.kept())

@@ -11,7 +11,7 @@ from sqlalchemy import func, select
 
 from pissa_serve.clients.errors import InvalidRequestError, NotFoundError, TooManyRequestsError
 from pissa_serve.service.base.principal import Principal
-from pissa_serve.service.http.context import Server
+from pissa_serve.service.http.context import Caller, Server
 from pissa_serve.service.http.downloads import object_response
 from pissa_serve.service.http.tinker import encryption
 from pissa_serve.service.http.tinker.names import RECIPIENTS_LABEL
@@ -28,15 +28,16 @@ router, public_router = APIRouter(), APIRouter()
 
 
 @router.get(f"{ONE}/external_weights_urls")
-def download_urls(row: Named, request: Request, server: Server) -> dict[str, Any]:
+def download_urls(row: Named, request: Request, caller: Caller, server: Server) -> dict[str, Any]:
     if row.format != "peft":
         raise InvalidRequestError("Only external_weights have download URLs. Make them with save_weights_external.")
     tokens, expires = {path: secrets.token_urlsafe(32) for path in row.files}, now() + LIFETIME
-    with server.database.locked(row.tenant) as session:
-        if (session.scalar(select(func.count()).where(LinkRow.tenant == row.tenant)) or 0) + len(tokens) > MAX_LINKS:
-            raise TooManyRequestsError(f"{row.tenant} may have {MAX_LINKS:,} download URLs that have not expired.")
+    tenant = caller.tenant  # who must still be allowed to read it at the download
+    with server.database.locked(tenant) as session:
+        if (session.scalar(select(func.count()).where(LinkRow.tenant == tenant)) or 0) + len(tokens) > MAX_LINKS:
+            raise TooManyRequestsError(f"{tenant} may have {MAX_LINKS:,} download URLs that have not expired.")
         for path, token in tokens.items():
-            session.add(LinkRow(id=_digest(token), tenant=row.tenant, checkpoint=row.id, path=path, expires=expires))
+            session.add(LinkRow(id=_digest(token), tenant=tenant, checkpoint=row.id, path=path, expires=expires))
     behind_tls = request.headers.get("x-forwarded-proto", "").lower().startswith("https")
     base = str(request.base_url.replace(scheme="https") if behind_tls else request.base_url).rstrip("/")
     suffix = encryption.SUFFIX if RECIPIENTS_LABEL in row.labels else ""

@@ -8,8 +8,8 @@ from fastapi import Depends, Query
 from sqlalchemy import Select, func, select
 from sqlalchemy.orm import Session
 
-from pissa_serve.clients.errors import InvalidRequestError
 from pissa_serve.service.http.context import Caller
+from pissa_serve.service.http.tinker.names import check_project
 from pissa_serve.service.records.tables import Record
 
 MAX_PAGE = 1000
@@ -17,7 +17,7 @@ MAX_PAGE = 1000
 
 @dataclass(frozen=True)
 class _Listing:
-    """Tenants share nothing, so only the administrator has access to more than it owns."""
+    """What is `accessible` includes the checkpoints that others share."""
 
     caller: Caller
     limit: Annotated[int, Query(ge=1, le=MAX_PAGE)] = 100
@@ -29,8 +29,7 @@ class _Listing:
         self, session: Session, table: type[Record], query: Select[Record]
     ) -> tuple[Sequence[Record], dict[str, int]]:
         """The rows, newest first, and their cursor."""
-        if self.project_id is not None:
-            raise InvalidRequestError("project_id is not supported.")
+        check_project(self.caller, self.project_id)
         if self.access_scope == "owned":
             query = query.where(table.tenant == self.caller.tenant)
         total = session.scalar(select(func.count()).select_from(query.subquery())) or 0

@@ -8,6 +8,7 @@ from pissa_serve.service.http.context import Caller, Server
 from pissa_serve.service.http.tinker import names
 from pissa_serve.service.http.tinker.bodies import OfModel
 from pissa_serve.service.http.tinker.routes.listing import Listing
+from pissa_serve.service.http.tinker.sessions import prune_runs
 from pissa_serve.service.http.tinker.views import run_views, shape_view
 from pissa_serve.service.records.tables import AdapterRow
 
@@ -32,6 +33,12 @@ def list_runs(listing: Listing, caller: Caller, server: Server) -> dict[str, Any
     with server.database.transaction() as session:
         rows, cursor = listing.page(session, AdapterRow, names.runs(caller))
     return {"training_runs": run_views(server, caller, rows), "cursor": cursor}
+
+
+@router.delete("/ended_runs")
+def delete_ended_runs(caller: Caller, server: Server) -> dict[str, Any]:
+    """Our own: Tinker's clients cannot delete a run."""
+    return {"adapters": prune_runs(server, caller)}
 
 
 @router.get("/training_runs/{run_id}")

@@ -2,12 +2,14 @@
 
 from typing import Any
 
-from fastapi import APIRouter, HTTPException
+from fastapi import APIRouter, HTTPException, Request
 
 from pissa_serve.service.http.context import Caller, Server
+from pissa_serve.service.http.gate import key_in
 from pissa_serve.service.http.tinker import names, sessions
 from pissa_serve.service.http.tinker.bodies import CreateSession, InSession
 from pissa_serve.service.http.tinker.routes.listing import Listing
+from pissa_serve.service.http.tokens import token_for
 from pissa_serve.service.records.tables import AdapterRow, visible
 from pissa_serve.service.records.tinker_tables import SamplerRow, SessionRow
 
@@ -21,9 +23,15 @@ async def client_config(server: Server) -> dict[str, Any]:
         # one is refused, and the pool cannot begin, or make room in the queue, while they arrive.
         "parallel_fwdbwd_chunks": False,
         "fwdbwd_max_chunk_bytes_count": min(5_000_000, server.settings.max_body_bytes // 2),
+        "pjwt_auth_enabled": True,  # for whoami
         "proto_compress_fwdbwd": True,
         "sample_max_concurrent_requests": 128,  # each holds a poll open
     }
+
+
+@router.post("/auth/token")
+async def exchange_key(request: Request, caller: Caller) -> dict[str, Any]:
+    return {"jwt": token_for(caller.tenant, key_in(request.headers))}
 
 
 @router.post("/client/dynamic_config")
@@ -60,6 +68,7 @@ def capabilities(server: Server) -> dict[str, Any]:
 
 @router.post("/create_session")
 def create_session(body: CreateSession, caller: Caller, server: Server) -> dict[str, Any]:
+    names.check_project(caller, body.project_id)
     return {"session_id": sessions.open_session(server, caller, body)}
 
 

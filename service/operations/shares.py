@@ -1,0 +1,49 @@
+"""Lets other tenants read a checkpoint or an init job."""
+
+from sqlalchemy.orm import Session
+
+from pissa_serve.clients.errors import ConflictError
+from pissa_serve.clients.schemas.base import Page
+from pissa_serve.clients.schemas.teams import EVERYBODY, ShareInfo
+from pissa_serve.service.base.principal import Principal
+from pissa_serve.service.operations.checkpoints import own_checkpoint
+from pissa_serve.service.records import names, shares, tenants
+from pissa_serve.service.records.database import Database, newest_first
+from pissa_serve.service.records.jobs import find_job
+from pissa_serve.service.records.tables import CheckpointRow, JobRow
+from pissa_serve.service.records.team_tables import ShareRow
+
+
+class Shares:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def grant(self, principal: Principal, record: str, reader: str) -> ShareInfo:
+        with self._database.transaction() as session:
+            row = _own(session, principal, record)
+            if reader != EVERYBODY:
+                tenants.check_exists(session, reader)
+        if isinstance(row, JobRow) and row.files is None:
+            raise ConflictError(f"Job {row.id} has no artifact to share: its status is {row.status}.")
+        with self._database.locked(row.tenant) as session:
+            return _info(shares.grant(session, row, reader))
+
+    def withdraw(self, principal: Principal, record: str, reader: str) -> None:
+        """What the reader has made of it stays, and its accepted requests still run."""
+        with self._database.transaction() as session:
+            row = _own(session, principal, record)
+        with self._database.locked(row.tenant) as session:
+            shares.withdraw(session, row.id, reader)
+
+    def page(self, principal: Principal, limit: int, after: str | None) -> Page[ShareInfo]:
+        with self._database.transaction() as session:
+            rows, following = newest_first(session, ShareRow, shares.given_and_received(principal), limit, after)
+        return Page(items=tuple(map(_info, rows)), next=following)
+
+
+def _own(session: Session, principal: Principal, record: str) -> CheckpointRow | JobRow:
+    return (find_job if names.is_id(record, "job") else own_checkpoint)(session, principal, record)
+
+
+def _info(row: ShareRow) -> ShareInfo:
+    return ShareInfo.model_validate(row, from_attributes=True)
