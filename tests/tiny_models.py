@@ -121,12 +121,12 @@ def tiny_model(family, dtype="float32", *, seed=0, fused=False, shard_size="1GB"
 
 
 @functools.cache
-def tiny_model_with_tower(family, fused=False):
+def tiny_model_with_tower(family, fused=False, tied=True, **decoder):
     """Saved as such models are published, with a head for predicting further tokens besides."""
     text, vision = _TOWERS[family]
     vision = vision | {"hidden_size": 16, "intermediate_size": 16}
-    tied = {"tie_word_embeddings": True}
-    config = AutoConfig.for_model(family, text_config=SHAPE | FAMILIES[text] | tied, vision_config=vision, **tied)
+    decoder = SHAPE | FAMILIES[text] | decoder | {"tie_word_embeddings": tied}
+    config = AutoConfig.for_model(family, text_config=decoder, vision_config=vision, tie_word_embeddings=tied)
     folder = _new_folder(family)
     _random_model(AutoModelForImageTextToText, config, 0).save_pretrained(folder, save_original_format=not fused)
     extra = {"mtp.layers.0.self_attn.q_proj.weight": torch.ones(64, 64)}

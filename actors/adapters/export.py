@@ -5,10 +5,17 @@ from dataclasses import dataclass
 
 import torch
 
-from pissa_serve.actors.adapters.export_readme import adapter_readme, engine_usage, merged_readme, peft_usage
+from pissa_serve.actors.adapters.export_readme import (
+    adapter_readme,
+    cookbook_usage,
+    engine_usage,
+    merged_readme,
+    peft_usage,
+)
 from pissa_serve.actors.distributed.refusals import StorageRefusedError
 from pissa_serve.actors.formats.checkpoint import CheckpointReader, Factors
 from pissa_serve.actors.formats.checkpoint_index import read_index
+from pissa_serve.actors.formats.engines.cookbook import CookbookAdapter
 from pissa_serve.actors.formats.engines.llama_cpp import GgufAdapter
 from pissa_serve.actors.formats.engines.lora import Lora
 from pissa_serve.actors.formats.engines.sglang import SglangAdapter
@@ -97,6 +104,9 @@ def _lay_out(lora: Lora, engine: Engine, expert_format: ExpertFormat | None) -> 
     """The adapter's rank, how to use it, and what writes it."""
     if engine != "peft" and expert_format:
         raise InvalidRequestError(f"An expert format does not apply to the engine {engine}, which decides that itself.")
+    if engine == "tinker-cookbook":
+        stacked = CookbookAdapter(lora)
+        return stacked.rank, cookbook_usage(lora), stacked.write
     if engine in ("sglang", "llama.cpp"):
         adapter = SglangAdapter(lora) if engine == "sglang" else GgufAdapter(lora)
         return adapter.rank, engine_usage(engine, adapter.command), adapter.write

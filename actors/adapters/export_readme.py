@@ -1,5 +1,6 @@
 """The README of an export: what it is, and the command that serves this very export."""
 
+from pissa_serve.actors.formats.engines import cookbook
 from pissa_serve.actors.formats.engines.lora import Lora
 from pissa_serve.actors.formats.engines.sglang import SglangAdapter
 from pissa_serve.actors.formats.engines.vllm import vllm_command, vllm_layout
@@ -30,6 +31,18 @@ head = model.get_output_embeddings().get_base_layer()
 head.weight = torch.nn.Parameter(head.weight.detach().clone())
 model = model.merge_and_unload()
 ```"""
+_BUILD_WITH_THE_COOKBOOK = """\
+Give this folder as `adapter_path` to `weights.build_hf_model` or `weights.build_lora_adapter`, and the original model
+as `base_model`."""
+_BUILD_A_TIED_HEAD = """\
+**`build_hf_model` cannot untie the output head, which this adapter changes.** Give it a copy of the model whose head
+is untied. Given the original, it fails, or writes a model that is not the trained one."""
+_EXPERTS_ONE_BY_ONE = """\
+**PEFT would drop the experts from what `build_lora_adapter` writes for this model.** To serve an adapter, export it for
+the engine that is to load it."""
+_EXPERTS_FOR_THE_COOKBOOK = """\
+Its weight tools refuse the experts in these files. Export the adapter with `engine="tinker-cookbook"`, which in the
+Tinker SDK is `save_weights_external("NAME,engine=tinker-cookbook")`."""
 
 
 def adapter_readme(rank: int, step: int | None, fingerprint: str, usage: str) -> bytes:
@@ -63,7 +76,18 @@ def peft_usage(lora: Lora, layout: PeftLayout) -> str:
     if lora.adapts_experts and lora.settings.expert_sharing == "outer":
         parts.append("A layer's experts have one factor in common. PEFT gives each a copy, and would train them apart.")
     parts += ["## vLLM", _as_it_is("vllm", lora, layout), "## SGLang", _as_it_is("sglang", lora, layout)]
+    if lora.family in cookbook.FAMILIES:
+        parts += ["## tinker-cookbook", _EXPERTS_FOR_THE_COOKBOOK if lora.adapts_experts else cookbook_usage(lora)]
     return "\n\n".join(part for part in parts if part)
+
+
+def cookbook_usage(lora: Lora) -> str:
+    parts = [_BUILD_WITH_THE_COOKBOOK]
+    if lora.adapts_tied_head:
+        parts.append(_BUILD_A_TIED_HEAD)
+    if lora.adapts_experts and lora.family in cookbook.EXPERTS_LOST_IN_PEFT:
+        parts.append(_EXPERTS_ONE_BY_ONE)
+    return "\n\n".join(parts)
 
 
 def _as_it_is(engine: Engine, lora: Lora, layout: PeftLayout) -> str:

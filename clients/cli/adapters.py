@@ -193,7 +193,7 @@ def export(
     merged: Annotated[bool, typer.Option("--merged", help="A whole model in place of a LoRA.")] = False,
     dtype: Annotated[str | None, typer.Option(help="Default: float32 for a LoRA, the base's for a model.")] = None,
     expert_format: Annotated[str | None, typer.Option(help="per-expert or fused.")] = None,
-    engine: Annotated[str, typer.Option(help="What is to load the LoRA: peft, vllm, sglang or llama.cpp.")] = "peft",
+    engine: Annotated[str, typer.Option(help="Write for peft, vllm, sglang, llama.cpp or tinker-cookbook.")] = "peft",
     server: ServerOption = None,
 ) -> None:
     """Write a LoRA for the original model, or a merged model."""

@@ -15,7 +15,7 @@ from pissa_serve.clients.schemas.pools import Seconds
 Format = Literal["training", "sampler", "peft", "merged"]
 """A checkpoint to resume from, one to sample from, a PEFT LoRA for the original model, or a whole merged model."""
 EXPORTS: tuple[Format, ...] = ("peft", "merged")
-Engine = Literal["peft", "vllm", "sglang", "llama.cpp"]
+Engine = Literal["peft", "vllm", "sglang", "llama.cpp", "tinker-cookbook"]
 """What is to load an exported LoRA."""
 
 _APPLIES_TO = {"optimizer": ("training",), "dtype": EXPORTS, "expert_format": ("peft",)}

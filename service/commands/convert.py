@@ -23,7 +23,7 @@ def convert(
     merged: Annotated[bool, typer.Option("--merged", help="A whole model in place of a LoRA.")] = False,
     dtype: Annotated[str | None, typer.Option(help="Default: float32 for a LoRA, the original's for a model.")] = None,
     expert_format: Annotated[str | None, typer.Option(help="per-expert or fused.")] = None,
-    engine: Annotated[str, typer.Option(help="What is to load the LoRA: peft, vllm, sglang or llama.cpp.")] = "peft",
+    engine: Annotated[str, typer.Option(help="Write for peft, vllm, sglang, llama.cpp or tinker-cookbook.")] = "peft",
     verify: Annotated[bool, typer.Option(help="Check by its numbers that the adapter grew from this start.")] = True,
 ) -> None:
     """Turn a PiSSA adapter that was trained elsewhere into a LoRA for the original model, or into a whole model."""

@@ -9,12 +9,16 @@ import torch
 from torch.nn.functional import pad
 
 from pissa_serve.actors.formats.checkpoint import Factors
+from pissa_serve.actors.formats.documents import encode_object
 from pissa_serve.actors.formats.engines.lora import Lora
 from pissa_serve.actors.formats.peft_format import FactorSource
+from pissa_serve.actors.formats.peft_layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, adapter_config, factor_key
 from pissa_serve.actors.formats.projection import Projection
-from pissa_serve.actors.formats.tensor_files import FLOAT_CODES, TensorSpec
+from pissa_serve.actors.formats.tensor_files import FLOAT_CODES, TensorSpec, encode_file
 from pissa_serve.actors.formats.tensor_reader import cast_checked, tensor_bytes
-from pissa_serve.actors.storage.store import Bytes
+from pissa_serve.actors.storage.store import Bytes, ObjectStore
+from pissa_serve.clients.schemas.lora import LoraSettings
+from pissa_serve.clients.schemas.manifest import FileRecord
 
 Side = Literal["A", "B"]
 
@@ -51,7 +55,7 @@ class PairTensors:
         sides: tuple[Side, Side] = ("A", "B")
         self._places = {key: (pair, side) for pair in pairs for key, side in zip(pair.keys, sides, strict=True)}
         self._adapted, self._scale = {p.name for p in lora.adapted}, scale
-        self._dtype = getattr(torch, lora.dtype)
+        self._lora, self._dtype = lora, getattr(torch, lora.dtype)
         code = FLOAT_CODES[lora.dtype]
         self.specs = {key: TensorSpec(code, pair.shape(side)) for key, (pair, side) in self._places.items()}
 
@@ -66,11 +70,29 @@ class PairTensors:
                 matrix = self._scale * (b if pair.outputs is None else b[list(pair.outputs)])
             yield tensor_bytes(cast_checked(matrix, self._dtype, key))
 
+    def write_as_peft_files(
+        self, store: ObjectStore, factors: FactorSource, rank: int, targets: list[str]
+    ) -> dict[str, FileRecord]:
+        source = self._lora.source
+        config = adapter_config(source, source.name, rank, self._lora.settings.scale / self._scale, targets)
+        weights = store.write(ADAPTER_WEIGHTS, encode_file(self.specs, lambda key: self.content(key, factors)))
+        return {ADAPTER_WEIGHTS: weights, ADAPTER_CONFIG: store.put(ADAPTER_CONFIG, encode_object(config))}
+
     def _padded(self, projection: Projection, rank: int, factors: FactorSource) -> Factors:
         if projection.name not in self._adapted:
             return torch.zeros(rank, projection.in_features), torch.zeros(projection.out_features, rank)
         a, b = factors(projection)
         return pad(a, (0, 0, 0, rank - len(a))), pad(b, (0, rank - len(a)))
+
+
+def peft_keys(path: str) -> tuple[str, str]:
+    return factor_key(path, "A"), factor_key(path, "B")
+
+
+def shared_side(projection: Projection, settings: LoraSettings) -> Side | None:
+    if projection.stack_under(settings) is None:
+        return None
+    return "B" if projection.writes_hidden else "A"
 
 
 def stacks(projections: Iterable[Projection]) -> dict[str, list[Projection]]:

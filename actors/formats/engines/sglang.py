@@ -6,19 +6,11 @@ lists. Projections that it computes as one must all be there.
 
 from collections.abc import Iterator, Sequence
 
-from pissa_serve.actors.formats.documents import encode_object
 from pissa_serve.actors.formats.engines.lora import Lora
-from pissa_serve.actors.formats.engines.pairs import Pair, PairTensors, Side, adapted_stacks, stacks
+from pissa_serve.actors.formats.engines.pairs import Pair, PairTensors, adapted_stacks, peft_keys, shared_side, stacks
 from pissa_serve.actors.formats.peft_format import FactorSource
-from pissa_serve.actors.formats.peft_layout import (
-    ADAPTER_CONFIG,
-    ADAPTER_WEIGHTS,
-    PeftLayout,
-    adapter_config,
-    factor_key,
-)
+from pissa_serve.actors.formats.peft_layout import PeftLayout
 from pissa_serve.actors.formats.projection import HEAD, Projection
-from pissa_serve.actors.formats.tensor_files import encode_file
 from pissa_serve.actors.storage.store import ObjectStore
 from pissa_serve.clients.schemas.manifest import FileRecord
 
@@ -69,11 +61,7 @@ class SglangAdapter:
         return layout.specs == self.tensors.specs and names == set(self._target_modules())
 
     def write(self, store: ObjectStore, factors: FactorSource) -> dict[str, FileRecord]:
-        source, scale = self._lora.source, self._lora.settings.scale
-        config = adapter_config(source, source.name, self.rank, scale, self._target_modules())
-        content = encode_file(self.tensors.specs, lambda key: self.tensors.content(key, factors))
-        weights = store.write(ADAPTER_WEIGHTS, content)
-        return {ADAPTER_WEIGHTS: weights, ADAPTER_CONFIG: store.put(ADAPTER_CONFIG, encode_object(config))}
+        return self.tensors.write_as_peft_files(store, factors, self.rank, self._target_modules())
 
     def _target_modules(self) -> list[str]:
         targets = [stack[0].target for stack in self._stacks.values()]
@@ -82,28 +70,19 @@ class SglangAdapter:
         return list(dict.fromkeys("in_proj_qkvz" if t in ("in_proj_qkv", "in_proj_z") else t for t in targets))
 
     def _pairs(self, path: str, stack: list[Projection]) -> Iterator[Pair]:
-        first, shared = stack[0], self._shared_side(stack[0])
+        first, shared = stack[0], shared_side(stack[0], self._lora.settings)
         if first.target == "in_proj_qkv":
             config = self._lora.decoder_config
             keys = config["linear_num_key_heads"] * config["linear_key_head_dim"]
             parts = {"q": range(keys), "k": range(keys, 2 * keys), "v": range(2 * keys, first.out_features)}
             for letter, rows in parts.items():
-                yield Pair(_keys(path.removesuffix("qkv") + letter), stack, self.rank, rows)
+                yield Pair(peft_keys(path.removesuffix("qkv") + letter), stack, self.rank, rows)
         elif self._lora.family == "gpt_oss" and first.target == "gate_up_proj":
             # The model's rows take turns. SGLang wants those of the gate first, and interleaves them itself.
             rows_apart = [*range(0, first.out_features, 2), *range(1, first.out_features, 2)]
-            yield Pair(_keys(path), stack, self.rank, rows_apart, shared=shared)
+            yield Pair(peft_keys(path), stack, self.rank, rows_apart, shared=shared)
         else:
-            yield Pair(_keys(path), stack, self.rank, shared=shared)
-
-    def _shared_side(self, projection: Projection) -> Side | None:
-        if projection.stack_under(self._lora.settings) is None:
-            return None
-        return "B" if projection.writes_hidden else "A"
-
-
-def _keys(path: str) -> tuple[str, str]:
-    return factor_key(path, "A"), factor_key(path, "B")
+            yield Pair(peft_keys(path), stack, self.rank, shared=shared)
 
 
 def _with_siblings(lora: Lora) -> dict[str, list[Projection]]:

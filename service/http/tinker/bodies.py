@@ -205,7 +205,7 @@ class SampleBody(Body):
     prompt_logprobs: bool | None = None
     prompt_logprobs_last_n: Annotated[int, Field(ge=1)] | None = None
     record_stability_info: Annotated[
-        Any, _unsupported("It serves the loss stable_reinforce. Train with importance_sampling or cispo.")
+        Any, _unsupported("It serves the loss stable_reinforce. Set loss_fn to importance_sampling or cispo.")
     ] = None
     topk_prompt_logprobs: TopK | None = None
     topk_sample_logprobs: TopK | None = None

@@ -32,6 +32,12 @@ def split_model(base_model: str) -> tuple[str, Init | None]:
     return base_model, None
 
 
+def engine_in(export_name: str) -> str:
+    """`save_weights_external` takes no settings, so a name such as `final,engine=vllm` says what is to load it."""
+    _, marked, engine = export_name.partition(",engine=")
+    return engine if marked else "peft"
+
+
 def model_name(pool_name: str, init: Init | None) -> str:
     return pool_name + PISSA_SUFFIX * (init == "pissa")
 

@@ -1,8 +1,11 @@
 """The unmodified Tinker SDK, as a new tenant of the shared server."""
 
+import functools
+import logging
 import os
 
 import pytest
+import tinker
 
 from tests.service.tinker.user import User
 
@@ -17,3 +20,19 @@ def user(server, monkeypatch):
     with User(server) as made:
         monkeypatch.setenv("TINKER_API_KEY", made.key)
         yield made
+
+
+@pytest.fixture
+def cookbook(user, monkeypatch):
+    """Keeps tinker-cookbook on this machine, and undoes what it does to the whole process."""
+    # Its trainers fetch prices from an address that is bound as a default argument, so the constant is no handle.
+    monkeypatch.setattr("tinker_cookbook.utils.cost_estimation._download_pricing", lambda *_: [])
+    monkeypatch.setattr(logging.root, "handlers", [])
+    monkeypatch.setattr(logging.root, "level", logging.root.level)
+    # The SDK keeps the first key that it has read from the environment for all later RestClients.
+    monkeypatch.setattr(tinker, "RestClient", functools.partial(tinker.RestClient, api_key=user.key))
+    opened, original = [], tinker.ServiceClient
+    monkeypatch.setattr(tinker, "ServiceClient", lambda **options: opened.append(original(**options)) or opened[-1])
+    yield
+    for service in opened:  # an open one sends heartbeats for as long as the process lives
+        service.close("success").result()

@@ -1,18 +1,15 @@
 """tinker-cookbook's two loops at once, with only the model, its tokenizer and the data replaced."""
 
-import json
-import logging
 from concurrent.futures import ThreadPoolExecutor
 
 import datasets
-import pytest
-import tinker
 from peft import PeftModel
 from tinker_cookbook import checkpoint_utils, model_info, weights
 from tinker_cookbook.recipes import rl_loop, sl_loop
 from tokenizers import Tokenizer, decoders, models
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from tests.service.tinker.qwen import logged
 from tests.service.tinker.user import assert_same_model
 from tests.tiny_models import tiny_chat_model
 
@@ -30,21 +27,7 @@ def answering_tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=core, eos_token=words[2])
 
 
-def logged(folder, metric):
-    return [json.loads(line)[metric] for line in (folder / "metrics.jsonl").read_text().splitlines()]
-
-
-@pytest.fixture
-def closed_sessions(user, monkeypatch):
-    """The cookbook closes no client, and an open one sends heartbeats for as long as the process lives."""
-    opened, original = [], tinker.ServiceClient
-    monkeypatch.setattr(tinker, "ServiceClient", lambda **options: opened.append(original(**options)) or opened[-1])
-    yield
-    for service in opened:
-        service.close("success").result()
-
-
-def test_both_loops_learn_side_by_side(user, closed_sessions, tmp_path, monkeypatch):
+def test_both_loops_learn_side_by_side(user, cookbook, tmp_path, monkeypatch):
     def load_dataset(name, *_):
         return datasets.DatasetDict(train=datasets.Dataset.from_list(DATA[name]))
 
@@ -52,8 +35,6 @@ def test_both_loops_learn_side_by_side(user, closed_sessions, tmp_path, monkeypa
     monkeypatch.setattr(model_info, "get_recommended_renderer_name", lambda _: "qwen3_instruct")
     for loop in (sl_loop, rl_loop):
         monkeypatch.setattr(loop, "get_tokenizer", lambda _: answering_tokenizer())
-    monkeypatch.setattr(logging.root, "handlers", [])  # the loops set up logging for the whole process
-    monkeypatch.setattr(logging.root, "level", logging.root.level)
 
     common = {"base_url": user.server.url, "lora_rank": 4, "save_every": 4, "learning_rate": 1e-2}
     supervised = sl_loop.Config(**common, log_path=str(tmp_path / "sl"), model_name="chat:peft:pissa", batch_size=4)

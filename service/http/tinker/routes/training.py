@@ -85,7 +85,8 @@ async def save_external(values: Json, caller: Caller, server: Server) -> Json:
         recipients = [" ".join(text.split()) for text in body.age_encryption_recipients or ()]
         parse_recipients(recipients)
         labels = {names.RECIPIENTS_LABEL: "\n".join(recipients)} if recipients else {}
-        return await _save(server, caller, adapter, body, {"format": "peft", "metadata": labels})
+        settings = {"format": "peft", "engine": names.engine_in(body.path), "metadata": labels}
+        return await _save(server, caller, adapter, body, settings)
 
 
 @asynccontextmanager
