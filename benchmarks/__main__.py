@@ -22,6 +22,7 @@ BENCHMARKS = {
     "producer_memory": ["producer_memory"],
     "precision": ["precision"],
     "qpissa": ["qpissa"],
+    "recognition": ["recognition"],
     "training": ["training"],
     "moe_training": ["moe_training"],
     "prefixes": ["prefixes"],
@@ -38,7 +39,7 @@ BENCHMARKS = {
     "reinforcement": ["reinforcement"],
     "shared_experts": ["shared_experts"],
 }
-NEED_GSM8K = ("finetuning", "shared_experts")
+NEED_GSM8K = ("finetuning", "shared_experts", "recognition")
 PLOTTED = ("finetuning", "reinforcement")
 
 

@@ -3,7 +3,7 @@
 PEFT trains the last layers of a real model. So that a CPU can take many steps, the layers before them run once, and the
 loss is over the tokens that occur in the data.
 
-    python -m benchmarks.recognition train.jsonl
+    python -m benchmarks.recognition FOLDER
 """
 
 import argparse
@@ -94,8 +94,8 @@ def row(run: tuple[str, float, float], weights: dict[str, Tensor], before: Facto
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="GSM8K's train.jsonl")
-    decoder, *data = last_layers(parser.parse_args().data)
+    parser.add_argument("data", type=Path, help="a folder with GSM8K's train.jsonl")
+    decoder, *data = last_layers(parser.parse_args().data / "train.jsonl")
     weights = {n: each.weight.detach() for n, each in decoder.named_modules() if isinstance(each, torch.nn.Linear)}
     rows = (row(run, weights, *train(decoder, *data, *run)) for run in RUNS)
     print_table(f"After {STEPS:,} steps", ["Start", "Learning rate", "Weight decay", *COLUMNS], rows)

@@ -20,7 +20,7 @@ from pissa_serve.actors.models.stage import Outline
 from pissa_serve.actors.storage.store import CHUNK_BYTES
 from pissa_serve.clients.errors import ArtifactError
 
-SAMPLED_MATRICES = 9
+SAMPLED_MATRICES = 5
 SAMPLED_OUTPUTS = 1024
 MOST_REPEATED = 0.25
 """Of the base, by an ordinary LoRA. benchmarks/recognition.py measures the margins."""
@@ -65,10 +65,10 @@ def repeated_share(adapter: PeftAdapter, source: ModelSource, projections: Seque
 
 
 def samples(projections: Sequence[Projection]) -> list[list[Projection]]:
-    """A few of the dense ones, and of each of the experts' targets, since PEFT adds blank ones of those."""
+    """A few of each target, since an adapter may have PiSSA factors for only some."""
     kinds = defaultdict(list)
     for projection in projections:
-        kinds[None if projection.expert is None else projection.target].append(projection)
+        kinds[projection.expert is None, projection.target].append(projection)
     chosen = []
     for kind in kinds.values():
         places = random.Random(0).sample(range(len(kind)), min(SAMPLED_MATRICES, len(kind)))

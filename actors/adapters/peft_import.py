@@ -144,7 +144,11 @@ def read_any_adapter(store: ObjectStore, architecture: Outline, model: str) -> P
 
 def unconverted(adapter: PeftAdapter, model: str, sign: str) -> ArtifactError:
     """The refusal of a PiSSA adapter, with the command that converts it."""
-    command, original = f"pissa convert {shlex.quote(adapter.store.location)}", f"--model {shlex.quote(model)}"
+    uploaded = "/uploads/upload-" in adapter.store.location  # its owner has it elsewhere
+    command, original = (
+        f"pissa convert {'ADAPTER' if uploaded else shlex.quote(adapter.store.location)}",
+        f"--model {shlex.quote(model)}",
+    )
     with_initial = f"`{command} {original} --initial INITIAL_ADAPTER --output FOLDER`"
     if adapter.config.init == "pissa":
         advice = f"Convert it: `{command} {original} --output FOLDER`."

@@ -10,6 +10,8 @@ from pissa_serve.clients.schemas.sampling import SampleRequest
 
 MAX_LIKELIEST = 2**21
 """The most alternatives that one result may hold: every rank keeps them as Python objects."""
+TOKENS_OF_A_TARGET = 4
+"""In a queue. A pair of numbers takes that much more memory than a token."""
 MAX_ROUTING_BYTES = 2**26
 
 

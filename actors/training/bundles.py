@@ -12,6 +12,10 @@ from pissa_serve.clients.schemas.training import Loss
 
 WORTH_SHARING = 1 / 8
 """Of a sequence. Attention is slower where sequences branch, which a few tokens in common would not make up for."""
+OVERHANG = 1 / 8
+"""Of the budget. A sequence that fills a micro-batch may still take along so many rows of those that begin like it."""
+MAX_TOKENS = 2**20
+"""In a bundle. Tokens that share a row still each take memory for their target and their score."""
 
 
 @dataclass
@@ -23,16 +27,26 @@ class Bundle:
     """For each, how many of its first tokens are those of the one before it."""
     rows: int = 0
     longest: int = 0
+    tokens: int = 0
 
     def add(self, sequence: int, length: int, shared: int) -> None:
         self.sequences.append(sequence)
         self.shared.append(shared)
         self.rows += length - shared
         self.longest = max(self.longest, length)
+        self.tokens += length
+
+    def load(self, budget: int) -> int:
+        """The room that it takes of a micro-batch."""
+        return min(budget, max(self.rows, self.tokens * budget // MAX_TOKENS))
+
+    def has_room(self, lengths: list[int], shared: list[int], budget: int) -> bool:
+        most_rows = max(budget, max(self.longest, *lengths) + int(OVERHANG * budget))
+        return self.rows + sum(lengths) - sum(shared) <= most_rows and self.tokens + sum(lengths) <= MAX_TOKENS
 
 
 def bundle(columns: Columns, loss: Loss, budget: int, branching: bool) -> list[Bundle]:
-    """They depend on the batch alone. None needs more rows than `budget`, or than its longest sequence or its pair."""
+    """They depend on the batch alone. Only for a long sequence or a pair does one have more rows than `budget`."""
     starts, lengths = columns.starts, columns.lengths
     records, width = _records(columns)
     texts = [records[starts[n] * width : starts[n + 1] * width] for n in range(len(lengths))]
@@ -44,8 +58,7 @@ def bundle(columns: Columns, loss: Loss, budget: int, branching: bool) -> list[B
         for sequence in unit:
             shared.append(_shared_tokens(previous, texts[sequence], width, branching))
             previous = texts[sequence]
-        added, longest = sum(lengths[unit.start : unit.stop]) - sum(shared), max(lengths[unit.start : unit.stop])
-        if not shared[0] or bundles[-1].rows + added > max(budget, bundles[-1].longest, longest):
+        if not shared[0] or not bundles[-1].has_room(lengths[unit.start : unit.stop], shared, budget):
             bundles.append(Bundle())
             shared[0] = 0
         for sequence, count in zip(unit, shared, strict=True):

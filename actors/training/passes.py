@@ -138,7 +138,7 @@ def _add_references(stage: Stage, works: Sequence[PassWork], rows: TokenRows, mi
     if not lacking:
         return
     own = [works[index] for index in lacking]
-    own_rows = TokenRows([work.columns for work in own])
+    own_rows = TokenRows([work.columns.model_copy(update={"routing": None}) for work in own])  # the original chooses
     logprobs = _logprobs(stage, own, own_rows, [None] * len(own), False, micro_batch_tokens, nullcontext())
     if dist.get_world_size() > 1:
         dist.all_reduce(logprobs)

@@ -11,7 +11,7 @@ StopString = Annotated[str, StringConstraints(min_length=1, max_length=256)]
 MAX_TOP_LOGPROBS = 256
 Likeliest = list[tuple[int, float]]
 """The likeliest tokens at one position and their log-probabilities, in falling order."""
-MAX_TARGETS = 2**19
+MAX_TARGETS = 2**18
 PromptTargets = Annotated[
     tuple[tuple[Annotated[int, Field(ge=1, le=MAX_SEQUENCE_TOKENS)], TokenId], ...],
     Field(max_length=MAX_TARGETS, fail_fast=True),

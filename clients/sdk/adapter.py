@@ -167,7 +167,12 @@ class Adapter(Connected[Transport]):
             if self._model is None:
                 self._model = (yield from ask(self._transport, AdapterInfo, "GET", self._path, patient=True)).model
             save = yield from self._save(format="sampler", name=IN_FLIGHT, overwrite=True)
-            return Sampler(self._transport, self._model, None, in_flight=InFlight(adapter=self.id, seq=save.seq or 0))
+            return Sampler(
+                self._transport,
+                self._model,
+                None,
+                in_flight=InFlight(adapter=save.adapter or self.id, seq=save.seq or 0),
+            )
         saved = yield from (yield from self._save(format="sampler")).outcome()
         return Sampler(self._transport, saved.model, saved.id, temporary=True)
 

@@ -27,18 +27,22 @@ def newest_in_flight(
         raise InvalidRequestError(f"The adapter {adapter.id} belongs to another pool than that of {pool.name}.")
     saves = RequestRow.adapter == adapter.id, RequestRow.kind == "save"
     due = RequestRow.status == "queued", RequestRow.seq <= max(wanted.seq, adapter.position + 1)
-    queued = select(RequestRow.id, RequestRow.payload).where(*saves, *due).order_by(RequestRow.seq.desc())
-    under_way = [row.id for row in session.execute(queued).all() if _is_in_flight(row.payload)]
+    queued = (
+        select(RequestRow.id, RequestRow.seq, RequestRow.payload).where(*saves, *due).order_by(RequestRow.seq.desc())
+    )
+    under_way = [row for row in session.execute(queued).all() if _is_in_flight(row.payload)]
     if error := session.scalar(select(RequestRow.error).where(*saves, RequestRow.seq == wanted.seq)):
         raise InvalidRequestError(f"The in-flight weights were not saved: {error['message']}")
-    if under_way:
-        name = checkpoint_id(under_way[0])
+    if under_way and under_way[0].seq >= wanted.seq:
+        name = checkpoint_id(under_way[0].id)
         location = recorded(settings, settings.checkpoint(adapter.tenant, name))
         dtypes = {"dtype": adapter.dtype, "expert_dtype": adapter.expert_dtype}
-        return Frozen(id=name, location=location, save=under_way[0], **dtypes)
+        return Frozen(id=name, location=location, save=under_way[0].id, **dtypes)
     stored = select(CheckpointRow).filter_by(adapter=adapter.id, format="sampler", name=IN_FLIGHT)
     if (row := session.scalar(stored.where(CheckpointRow.kept()))) is None:
         raise NotFoundError(f"The adapter {adapter.id} has no in-flight weights. They expire when they are not used.")
+    if int(row.labels["seq"]) < wanted.seq:
+        raise NotFoundError(f"The adapter {adapter.id} has no in-flight weights as new as its request {wanted.seq}.")
     return row
 
 

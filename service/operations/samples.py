@@ -5,7 +5,7 @@ from datetime import timedelta
 
 from sqlalchemy.orm import Session
 
-from pissa_serve.actors.sampling.orders import check_wanted_routing, sample_length
+from pissa_serve.actors.sampling.orders import TOKENS_OF_A_TARGET, check_wanted_routing, sample_length
 from pissa_serve.clients.errors import InvalidRequestError
 from pissa_serve.clients.schemas.checkpoints import EXPORTS
 from pissa_serve.clients.schemas.pools import Budgets
@@ -38,8 +38,11 @@ class Samples:
             tokens = len(request.prompt) + request.num_samples * (length - len(request.prompt))
             if request.max_tokens is None:  # it ends when it fills the cache, whose size the ranks may have chosen
                 tokens = min(tokens, cache_tokens or Budgets().cache_tokens)
+            tokens += TOKENS_OF_A_TARGET * len(request.prompt_targets)
             payload = Sampling(
-                request=SampleRequest(**request.model_dump(include=set(SampleRequest.model_fields))),
+                request=SampleRequest.model_construct(
+                    **{name: getattr(request, name) for name in SampleRequest.model_fields}
+                ),
                 seed=secrets.randbits(63) if request.seed is None else request.seed,
                 frozen=self._weights(session, principal, request, pool),
             )

@@ -2,7 +2,7 @@
 
 from sqlalchemy.orm import Session
 
-from pissa_serve.clients.errors import ConflictError
+from pissa_serve.clients.errors import ConflictError, InvalidRequestError
 from pissa_serve.clients.schemas.base import Page
 from pissa_serve.clients.schemas.teams import EVERYBODY, ShareInfo
 from pissa_serve.service.base.principal import Principal
@@ -12,6 +12,7 @@ from pissa_serve.service.records.database import Database, newest_first
 from pissa_serve.service.records.jobs import find_job
 from pissa_serve.service.records.tables import CheckpointRow, JobRow
 from pissa_serve.service.records.team_tables import ShareRow
+from pissa_serve.service.records.tinker_tables import RECIPIENTS_LABEL
 
 
 class Shares:
@@ -23,8 +24,7 @@ class Shares:
             row = _own(session, principal, record)
             if reader != EVERYBODY:
                 tenants.check_exists(session, reader)
-        if isinstance(row, JobRow) and row.files is None:
-            raise ConflictError(f"Job {row.id} has no artifact to share: its status is {row.status}.")
+        _check_shareable(row)
         with self._database.locked(row.tenant) as session:
             return _info(shares.grant(session, row, reader))
 
@@ -43,6 +43,16 @@ class Shares:
 
 def _own(session: Session, principal: Principal, record: str) -> CheckpointRow | JobRow:
     return (find_job if names.is_id(record, "job") else own_checkpoint)(session, principal, record)
+
+
+def _check_shareable(row: CheckpointRow | JobRow) -> None:
+    if isinstance(row, JobRow):
+        if row.files is None:
+            raise ConflictError(f"Job {row.id} has no artifact to share: its status is {row.status}.")
+    elif RECIPIENTS_LABEL in row.labels:
+        raise InvalidRequestError(f"{row.id} is encrypted only as Tinker's clients download it. Readers would see it.")
+    elif any("\x00" in text for text in row.labels.values()):
+        raise InvalidRequestError(f"The metadata of {row.id} has a NUL character, which others' lists could not read.")
 
 
 def _info(row: ShareRow) -> ShareInfo:

@@ -68,16 +68,19 @@ class Uploads:
     def finish(self, principal: Principal, upload_id: str) -> UploadInfo:
         """Join the pieces into files. The pieces of one that lacks its hash are dropped, to be sent again."""
         row = self._used(principal, upload_id)
-        store = self._store(row)
-        with suppress(NotFoundError):  # a piece is missing, or another caller has finished meanwhile
-            for name in () if row.complete else row.files:
+        store, lacking = self._store(row), sum(map(len, self._info(row).missing.values()))
+        if lacking and not self._used(principal, upload_id).complete:
+            raise ConflictError(f"The upload {row.id} lacks {lacking:,} pieces.")
+        with suppress(NotFoundError):  # another caller has finished meanwhile
+            # The largest goes last, so that a failure never leaves it beside its pieces.
+            for name in () if row.complete else sorted(row.files, key=lambda name: row.files[name]["size"]):
                 store.write(name, _checked(store, row, name))
             with self._database.transaction() as session:
                 finished = used_upload(session, principal, upload_id)
                 finished.complete, finished.expires = True, now() + COMPLETE_FOR
             store.at("pieces").clear()
         if not (info := self._info(self._used(principal, upload_id))).complete:
-            raise ConflictError(f"The upload {row.id} lacks {sum(map(len, info.missing.values())):,} pieces.")
+            raise ConflictError(f"The upload {row.id} has lost pieces meanwhile. Send them again.")
         return info
 
     def delete(self, principal: Principal, upload_id: str) -> None:

@@ -52,7 +52,8 @@ class Watch:
         self._bookmarks: dict[str, Bookmark] = {}
 
     def remember(self, request: FutureState) -> None:
-        noted = 8 * len((request.note or {}).get("columns", ()))
+        note = request.note or {}
+        noted = 8 * len(note.get("columns", ())) + len(str(note.get("targets", "")))
         self._requests.put(request.id, request, NOTICE_BYTES + noted + len(request.result or b""))
 
     def recall(self, request_id: str) -> FutureState | None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from pissa_serve.actors.distributed.rank_call import RankCall
 from pissa_serve.actors.training.calls import BeginCreate, BeginFetch, Delete, Poll, RunPass
+from pissa_serve.actors.training.orders import PassWork
 from pissa_serve.clients.errors import PissaError, RankMemoryError
 from pissa_serve.service.base.logs import logger
 from pissa_serve.service.base.pool_plan import PoolPlan
@@ -107,7 +108,7 @@ class Runner:
             return self._ranks.send(message)
         except RanksLost as lost:
             held = min(message.micro_batch_tokens, sum(work.columns.size for work in message.works))
-            longest = max(max(work.columns.lengths) for work in message.works)
+            longest = max(map(_indivisible_tokens, message.works))
             if isinstance(lost.cause, RankMemoryError) and held > longest:
                 raise SmallerBatches(max(message.micro_batch_tokens // 4, longest)) from lost
             raise
@@ -130,3 +131,9 @@ class Runner:
         with suppress(Exception):  # a failure costs only space
             self.writes.clear(write)
         self._inbox.put(calls.Cleared(write))
+
+
+def _indivisible_tokens(work: PassWork) -> int:
+    """Of its longest sequence, or pair of sequences."""
+    lengths, together = work.columns.lengths, work.loss.together
+    return max(sum(lengths[first : first + together]) for first in range(0, len(lengths), together))

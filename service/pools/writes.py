@@ -112,7 +112,7 @@ class Writes:
             "name": asked.name,
             "format": asked.format,
             "optimizer": asked.with_optimizer,
-            "labels": asked.metadata,
+            "labels": asked.metadata | ({"seq": str(save.seq)} if asked.name == IN_FLIGHT else {}),
             "settings": index.settings.model_dump(),
             "init": index.init,
             "step": index.step,

@@ -1,6 +1,6 @@
 """Who may read a checkpoint or an init job beside its owner."""
 
-from sqlalchemy import ColumnElement, Select, delete, exists, or_, select
+from sqlalchemy import ColumnElement, Select, delete, exists, or_, select, true
 from sqlalchemy.orm import Session
 
 from pissa_serve.clients.schemas.teams import EVERYBODY
@@ -11,10 +11,13 @@ from pissa_serve.service.records.team_tables import ShareRow
 
 def readable(table: type[Record], principal: Principal) -> Select[Record]:
     """In the place of `visible`, for a request that changes nothing of the record."""
+    return select(table).where(may_read(table, principal))
+
+
+def may_read(table: type[Record], principal: Principal) -> ColumnElement[bool]:
     if principal.is_admin:
-        return select(table)
-    shared = exists().where(ShareRow.record == table.id, _for(principal))
-    return select(table).where(or_(table.tenant == principal.tenant, shared))
+        return true()
+    return or_(table.tenant == principal.tenant, table.id.in_(select(ShareRow.record).where(_for(principal))))
 
 
 def given_and_received(principal: Principal) -> Select[ShareRow]:

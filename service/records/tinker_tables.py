@@ -8,6 +8,11 @@ from sqlalchemy.orm import Mapped, mapped_column
 
 from pissa_serve.service.records.tables import Owned, now
 
+OWN_LABELS = "tinker."
+RUN_LABEL = f"{OWN_LABELS}run"
+"""A checkpoint's run, whose name it needs for its path also once the adapter is deleted."""
+RECIPIENTS_LABEL = f"{OWN_LABELS}age_recipients"
+
 
 class SessionRow(Owned):
     """One `ServiceClient`. Its training runs are the adapters whose names begin with its id."""

@@ -9,8 +9,8 @@ from pissa_serve.clients.schemas.base import Location, Schema, Seed, at_most
 from pissa_serve.clients.schemas.lora import LoraRank
 from pissa_serve.clients.schemas.sampling import MAX_TARGETS, MAX_TOP_LOGPROBS
 from pissa_serve.clients.schemas.training import MAX_SEQUENCE_TOKENS, AdamSettings, Item, Listed, StepRequest
-from pissa_serve.service.http.tinker.names import OWN_LABELS
 from pissa_serve.service.http.tinker.passes import MAX_CHUNKS
+from pissa_serve.service.records.tinker_tables import OWN_LABELS
 
 MAX_METADATA_BYTES = 2**14
 
@@ -184,6 +184,7 @@ class SamplingParams(Schema):
 
 
 Numbers = Annotated[Listed[Annotated[int, Field(ge=-1, lt=2**31)]], at_most(4 * MAX_TARGETS)]
+Indices = Annotated[Numbers, at_most(MAX_TARGETS)]
 
 
 class TargetTensor(Schema):
@@ -193,7 +194,7 @@ class TargetTensor(Schema):
     shape: tuple[Counter, Counter]
     data: Numbers
     sparse_crow_indices: Numbers | None = None
-    sparse_col_indices: Numbers | None = None
+    sparse_col_indices: Indices | None = None
 
 
 class SampleBody(Body):

@@ -1,12 +1,10 @@
-"""Publishes and copies Tinker's checkpoints. A copy is a second record of the same files."""
+"""Copies Tinker's checkpoints. A copy is a second record of the same files."""
 
 import hashlib
 from datetime import timedelta
 
 from sqlalchemy import select
 
-from pissa_serve.clients.errors import InvalidRequestError
-from pissa_serve.clients.schemas.teams import EVERYBODY
 from pissa_serve.service.base.principal import Principal
 from pissa_serve.service.http.context import Services
 from pissa_serve.service.http.tinker import names
@@ -14,6 +12,7 @@ from pissa_serve.service.http.tinker.bodies import CopyWeights
 from pissa_serve.service.operations.origins import pin
 from pissa_serve.service.records import quotas
 from pissa_serve.service.records.tables import CheckpointRow, now
+from pissa_serve.service.records.tinker_tables import RUN_LABEL
 
 _KEPT = ("pool", "name", "settings", "init", "dtype", "expert_dtype", "step", "size", "format", "optimizer")
 
@@ -27,19 +26,11 @@ def copy_checkpoint(server: Services, principal: Principal, body: CopyWeights, k
         if first := session.scalar(select(CheckpointRow).filter_by(id=copy_id, tenant=principal.tenant)):
             return names.tinker_path(run, first.format, first.name)
         source = names.find_checkpoint(session, principal, body.source_path)
-        if source.tenant != principal.tenant and names.RECIPIENTS_LABEL in source.labels:
-            raise InvalidRequestError(f"{body.source_path} is only for its age recipients, and cannot be copied.")
         pin(session, source.location)
         quotas.check_storage(session, server.settings, principal.tenant, source.size)
         copy = CheckpointRow(**{name: getattr(source, name) for name in (*_KEPT, "location", "files")})
         copy.id, copy.tenant, copy.adapter = copy_id, principal.tenant, f"adapter-{drawn[32:48]}"
-        copy.labels, copy.renewed = source.labels | {names.RUN_LABEL: run}, False
+        copy.labels, copy.renewed = source.labels | {RUN_LABEL: run}, False
         copy.expires = now() + timedelta(seconds=body.ttl_seconds) if body.ttl_seconds else None
         session.add(copy)
     return names.tinker_path(run, copy.format, copy.name)
-
-
-def publish(server: Services, principal: Principal, row: CheckpointRow) -> None:
-    if names.RECIPIENTS_LABEL in row.labels:
-        raise InvalidRequestError("It is encrypted only as it is downloaded, so publishing it would let all read it.")
-    server.shares.grant(principal, row.id, EVERYBODY)

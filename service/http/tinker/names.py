@@ -2,22 +2,18 @@
 
 import re
 
-from sqlalchemy import Select, select
+from sqlalchemy import Select, case
 from sqlalchemy.orm import Session
 
 from pissa_serve.clients.errors import InvalidRequestError, NotFoundError
 from pissa_serve.clients.schemas.adapters import Init
 from pissa_serve.clients.schemas.checkpoints import Format
 from pissa_serve.service.base.principal import Principal
-from pissa_serve.service.records.shares import readable
+from pissa_serve.service.records.shares import may_read, readable
 from pissa_serve.service.records.tables import AdapterRow, CheckpointRow, Record, visible
-from pissa_serve.service.records.tinker_tables import SessionRow
+from pissa_serve.service.records.tinker_tables import RUN_LABEL
 
 PISSA_SUFFIX = ":peft:pissa"
-OWN_LABELS = "tinker."
-RUN_LABEL = f"{OWN_LABELS}run"
-"""A checkpoint's run, whose name it needs for its path also once the adapter is deleted."""
-RECIPIENTS_LABEL = f"{OWN_LABELS}age_recipients"
 FOLDERS: dict[Format, str] = {"training": "weights", "sampler": "sampler_weights", "peft": "external_weights"}
 
 _RUN = r"session-[0-9a-f]{16}:train:[0-9]{1,10}"
@@ -73,7 +69,8 @@ def runs(principal: Principal, session_id: str = "session-%") -> Select[AdapterR
 
 def checkpoints(principal: Principal, *run_ids: str) -> Select[CheckpointRow]:
     """Those with a `tinker://` path that the principal may read: of these runs, or of all."""
-    run = CheckpointRow.labels[RUN_LABEL].as_string()
+    # PostgreSQL raises on labels with a NUL, so it must not look into those of other tenants.
+    run = case((may_read(CheckpointRow, principal), CheckpointRow.labels[RUN_LABEL].as_string()))
     return readable(CheckpointRow, principal).where(
         run.in_([each for each in run_ids if is_run(each)]) if run_ids else run.is_not(None),
         CheckpointRow.name.is_not(None),
@@ -94,17 +91,9 @@ def find_checkpoint(session: Session, principal: Principal, path: str) -> Checkp
     if not (match := _PATH.fullmatch(path)):
         raise InvalidRequestError(f"{path[:300]!r} is not a path of the form tinker://RUN/weights/NAME.")
     query = checkpoints(principal, match[1]).filter_by(format=_FORMATS[match[2]], name=match[3])
-    row = _own_first(session, principal, CheckpointRow, query)
-    if row is None or not (principal.is_admin or row.tenant in (principal.tenant, _owner_of_run(session, match[1]))):
+    if (row := _own_first(session, principal, CheckpointRow, query)) is None:
         raise NotFoundError(f"There is no checkpoint {path[:300]!r}.")
     return row
-
-
-def _owner_of_run(session: Session, run_id: str) -> str | None:
-    """Any tenant can give a checkpoint any run's label through /v1. It must not pass for that run's with others."""
-    opened = select(SessionRow.tenant).filter_by(id=session_of(run_id))
-    labelled = select(CheckpointRow.tenant).where(CheckpointRow.labels[RUN_LABEL].as_string() == run_id)
-    return session.scalar(opened) or session.scalar(labelled.order_by(CheckpointRow.number).limit(1))
 
 
 def _own_first(session: Session, principal: Principal, table: type[Record], query: Select[Record]) -> Record | None:

@@ -1,5 +1,7 @@
 """Translates `target_prompt_logprobs` into pairs of a position and a token, and their scores back into its layout."""
 
+import base64
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,22 +27,30 @@ def read_targets(tensor: TargetTensor, prompt_tokens: int) -> list[tuple[int, in
 
 
 def layout_of(tensor: TargetTensor) -> dict[str, Any]:
-    """All that `write_targets` needs to know of the request."""
+    """All that `write_targets` needs to know of the request. It is kept with that, so its arrays are compressed."""
+    sparse = tensor.sparse_crow_indices is not None
     return {
         "shape": tensor.shape,
-        "asked": np.packbits(np.array(tensor.data) >= 0).tobytes().hex(),
-        "size": len(tensor.data),
-        "starts": tensor.sparse_crow_indices,
-        "columns": tensor.sparse_col_indices,
+        "asked": _as_text((np.array(tensor.data) >= 0).tobytes()),
+        "row_starts": _as_text(pack(tensor.sparse_crow_indices, INT64)) if sparse else None,
+        "columns": _as_text(pack(tensor.sparse_col_indices or [], INT64)),
     }
 
 
 def write_targets(logprobs: Sequence[float], layout: dict[str, Any]) -> dict[str, Any]:
-    asked = np.unpackbits(np.frombuffer(bytes.fromhex(layout["asked"]), np.uint8), count=layout["size"])
-    values = np.zeros(layout["size"], np.float32)
-    values[asked == 1] = logprobs
+    asked = np.frombuffer(_as_bytes(layout["asked"]), bool)
+    values = np.zeros(len(asked), np.float32)
+    values[asked] = logprobs
     tensor = {"dtype": FLOAT32, "shape": layout["shape"]}
-    if layout["starts"] is None:
+    if layout["row_starts"] is None:
         return tensor | {"dense": values.tobytes()}
-    indices = {"row_starts": pack(layout["starts"], INT64), "columns": pack(layout["columns"] or [], INT64)}
+    indices = {name: _as_bytes(layout[name]) for name in ("row_starts", "columns")}
     return tensor | {"sparse_csr": {"values": values.tobytes(), **indices}}
+
+
+def _as_text(array: bytes) -> str:
+    return base64.b64encode(zlib.compress(array)).decode()
+
+
+def _as_bytes(text: str) -> bytes:
+    return zlib.decompress(base64.b64decode(text))

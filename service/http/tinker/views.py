@@ -8,6 +8,7 @@ from pissa_serve.service.http.context import Services
 from pissa_serve.service.http.tinker import names
 from pissa_serve.service.records.shares import public_among
 from pissa_serve.service.records.tables import AdapterRow, CheckpointRow, Shaped
+from pissa_serve.service.records.tinker_tables import OWN_LABELS, RUN_LABEL
 
 _TYPES = {"training": "training", "sampler": "sampler", "peft": "external"}
 
@@ -48,12 +49,12 @@ def _checkpoint(row: CheckpointRow, models: Mapping[str, str]) -> dict[str, Any]
     return {
         "checkpoint_id": f"{names.FOLDERS[row.format]}/{row.name}",
         "checkpoint_type": _TYPES[row.format],
-        "tinker_path": names.tinker_path(row.labels[names.RUN_LABEL], row.format, row.name),
+        "tinker_path": names.tinker_path(row.labels[RUN_LABEL], row.format, row.name),
         "base_model": names.model_name(models[row.pool], row.init),
         "time": row.created,
         "expires_at": row.expires,
         "size_bytes": row.size,
-        "user_metadata": {key: text for key, text in row.labels.items() if not key.startswith(names.OWN_LABELS)},
+        "user_metadata": {key: text for key, text in row.labels.items() if not key.startswith(OWN_LABELS)},
     }
 
 

@@ -4,6 +4,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Depends, Path, Query
 
+from pissa_serve.clients.errors import InvalidRequestError
 from pissa_serve.clients.schemas.adapters import AdapterInfo, AdapterRequest, History, LoadRequest
 from pissa_serve.clients.schemas.base import Name, Page
 from pissa_serve.clients.schemas.checkpoints import SaveRequest
@@ -13,6 +14,7 @@ from pissa_serve.clients.schemas.training import ForwardRequest, PassRequest, St
 from pissa_serve.service.http.context import Caller, IdempotencyKey, Limit, Server
 from pissa_serve.service.http.v1.wire import binary_body
 from pissa_serve.service.records.intake import Identity
+from pissa_serve.service.records.tinker_tables import RUN_LABEL
 from pissa_serve.service.records.views import receipt
 
 router = APIRouter(prefix="/adapters", tags=["adapters"])
@@ -112,6 +114,8 @@ def save_adapter(
     adapter: AdapterId, request: SaveRequest, caller: Caller, server: Server, identity: Ordered
 ) -> Receipt:
     """Write a checkpoint or an export, while training goes on. The result describes it."""
+    if RUN_LABEL in request.metadata:  # once shared, it would pass for that run's
+        raise InvalidRequestError(f"The metadata key {RUN_LABEL} is reserved.")
     return receipt(server.adapters.save(caller, adapter, request, identity))
 
 

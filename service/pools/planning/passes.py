@@ -24,7 +24,7 @@ HELD_TOKENS, HELD_BY_TENANT = 2**25, 2**20
 def cut(columns: Columns, loss: Loss, capacity: Capacity) -> list[Piece]:
     """By the request's own tokens alone, so that its sums do not depend on who else is waiting."""
     bundles = bundle(columns, loss, capacity.micro_batch_tokens, capacity.branching)
-    loads, pieces = [min(each.rows, capacity.micro_batch_tokens) for each in bundles], []
+    loads, pieces = [each.load(capacity.micro_batch_tokens) for each in bundles], []
     for group in fill(range(len(loads)), loads, capacity.pass_tokens):
         sequences = sorted(sequence for index in group for sequence in bundles[index].sequences)
         pieces.append(Piece(sequences, sum(bundles[index].rows for index in group), sum(loads[n] for n in group)))

@@ -83,7 +83,7 @@ def sampling_batch(pool: Pool) -> list[Request]:
             break
         batch.append(request)
         held[tenant] += _likely_tokens(request)
-        prompt_tokens += len(request.payload.request.prompt)
+        prompt_tokens += len(request.payload.request.prompt) + len(request.payload.request.prompt_targets)
     return batch
 
 

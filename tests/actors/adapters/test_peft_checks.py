@@ -174,6 +174,17 @@ def test_factors_on_what_stays_frozen_are_refused_with_the_way_out(family, confi
     assert describe(tmp_path / "merged")[1].projections == describe(tiny_model(family))[1].projections
 
 
+def test_pissa_factors_on_a_few_targets_among_plain_ones_are_found(tmp_path):
+    model = on_residual(artifact("qwen3"))
+    for name, factor in model.named_parameters():
+        if "lora_B" in name and "v_proj" not in name:
+            factor.data.zero_()
+    model.save_pretrained(tmp_path)
+    reconfigured(tmp_path, base_model_name_or_path=str(tiny_model("qwen3")))
+    with pytest.raises(ArtifactError, match="belongs on a PiSSA residual"):
+        judge(tmp_path, tiny_model("qwen3"))
+
+
 def test_a_large_random_update_to_a_small_matrix_does_not_pass_for_pissa():
     generator = torch.Generator().manual_seed(0)
     for _ in range(50):

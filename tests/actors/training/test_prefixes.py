@@ -3,6 +3,7 @@
 import itertools
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -162,12 +163,20 @@ def test_bundles_hold_each_sequence_once_and_share_only_what_is_equal(texts, nam
     for each in bundles:
         own = [texts[n] for n in each.sequences]
         assert each.shared[0] == 0 and each.rows == sum(map(len, own)) - sum(each.shared)
-        assert len(own) == loss.together or each.rows <= max(budget, *map(len, own))
+        assert len(own) == loss.together or each.rows <= max(budget, max(map(len, own)) + budget // 8)
         for (before, text), count in zip(itertools.pairwise(own), each.shared[1:], strict=True):
             assert len(before) >= count and before[:count] == text[:count]
             assert branching or not count or before == text
         if name == "dpo":
             assert [n + 1 for n in each.sequences[::2] if n % 2 == 0] == each.sequences[1::2]
+
+
+def test_a_prompt_that_fills_the_budget_is_still_shared_and_a_bundles_tokens_are_bounded():
+    texts = np.concatenate((np.zeros((16, 2048), int), np.arange(1, 17).repeat(16).reshape(16, 16)), 1)
+    assert [each.rows for each in bundle(Columns.from_arrays(texts, texts), Loss(), 2048, True)] == [2048 + 256]
+    same = np.zeros((1100, 1024), int)
+    bundles = bundle(Columns.from_arrays(same, same), Loss(), 2048, True)
+    assert [(each.tokens, each.load(2048)) for each in bundles] == [(2**20, 2048), (76 * 1024, 1024)]
 
 
 def test_shuffled_answers_find_their_prompt_and_a_short_common_start_is_not_shared():

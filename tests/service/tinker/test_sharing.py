@@ -2,10 +2,11 @@
 
 from pathlib import Path
 
+import pyrage
 import pytest
 import tinker
 
-from pissa_serve.clients.errors import QuotaError
+from pissa_serve.clients.errors import InvalidRequestError, QuotaError
 from tests.ray_cluster import eventually
 from tests.service.tinker.user import User, assert_same_model, fetch, pissa_oracle, train_both
 
@@ -53,11 +54,25 @@ def test_a_published_checkpoint_is_anybodys_to_use_and_a_copy_outlives_it(user):
         other.rest.delete_checkpoint_from_tinker_path(copy).result()
         eventually(lambda: not Path(stored.location, "checkpoint.json").exists())
 
-        forged = other.native.create_adapter(other.model, rank=2).save("a", metadata={"tinker.run": trainer.model_id})
-        other.native.share(forged.result(), "*")
-        with pytest.raises(tinker.NotFoundError):
-            user.rest.get_weights_info_by_tinker_path(path).result()
-        other.native.delete_checkpoint(forged.result())
+
+@pytest.mark.records
+def test_another_tenant_can_neither_take_a_runs_path_nor_break_its_lists(user):
+    trainer = user.trainer()
+    path = trainer.save_state("a").result().path
+    with User(user.server) as other:
+        namesake = other.native.create_adapter(other.model, rank=2, name=trainer.model_id)
+        save = {"model_id": trainer.model_id, "seq_id": 1, "path": "b"}
+        assert other.request("POST", "/save_weights", json=save).status_code == 404
+        with pytest.raises(InvalidRequestError, match="reserved"):
+            namesake.save("b", metadata={"tinker.run": trainer.model_id})
+        with pytest.raises(InvalidRequestError, match="NUL"):
+            other.native.share(odd := namesake.save("b", metadata={"note": "a\0b"}).result(), "*")
+        assert [each.tinker_path for each in user.rest.list_user_checkpoints().result().checkpoints] == [path]
+        other.native.delete_checkpoint(odd)
+    recipients = [str(pyrage.x25519.Identity.generate().to_public())]
+    sealed = trainer.save_weights_external("sealed", age_encryption_recipients=recipients).result().path
+    with pytest.raises(tinker.UnprocessableEntityError, match="encrypted only"):
+        user.rest.publish_checkpoint_from_tinker_path(sealed).result()
 
 
 def test_runs_of_ended_sessions_are_pruned_and_their_checkpoints_stay(user):

@@ -12,7 +12,7 @@ from pissa_serve.clients.schemas.teams import EVERYBODY
 from pissa_serve.service.http.context import Caller, Server
 from pissa_serve.service.http.tinker import names
 from pissa_serve.service.http.tinker.bodies import CopyWeights, SetTtl, WeightsInfo
-from pissa_serve.service.http.tinker.copies import copy_checkpoint, publish
+from pissa_serve.service.http.tinker.copies import copy_checkpoint
 from pissa_serve.service.http.tinker.models import trained_parts
 from pissa_serve.service.http.tinker.routes.listing import Listing
 from pissa_serve.service.http.tinker.views import checkpoint_views, shape_view
@@ -70,7 +70,7 @@ def delete_checkpoint(row: Owned, caller: Caller, server: Server) -> None:
 
 @router.post(f"{ONE}/publish", status_code=204)
 def publish_checkpoint(row: Owned, caller: Caller, server: Server) -> None:
-    publish(server, caller, row)
+    server.shares.grant(caller, row.id, EVERYBODY)
 
 
 @router.delete(f"{ONE}/publish", status_code=204)

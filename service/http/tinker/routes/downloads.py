@@ -14,10 +14,9 @@ from pissa_serve.service.base.principal import Principal
 from pissa_serve.service.http.context import Caller, Server
 from pissa_serve.service.http.downloads import object_response
 from pissa_serve.service.http.tinker import encryption
-from pissa_serve.service.http.tinker.names import RECIPIENTS_LABEL
 from pissa_serve.service.http.tinker.routes.checkpoints import ONE, Named
 from pissa_serve.service.records.tables import now
-from pissa_serve.service.records.tinker_tables import LinkRow
+from pissa_serve.service.records.tinker_tables import RECIPIENTS_LABEL, LinkRow
 
 LINKS = "/downloads/"
 LIFETIME = timedelta(minutes=30)

@@ -22,6 +22,7 @@ from pissa_serve.service.http.tinker.passes import read_pass
 from pissa_serve.service.http.tinker.sessions import add_in_flight_sampler, find_session
 from pissa_serve.service.records.intake import Identity
 from pissa_serve.service.records.requests import FutureState
+from pissa_serve.service.records.tinker_tables import RECIPIENTS_LABEL, RUN_LABEL
 
 router = APIRouter()
 Json = dict[str, Any]
@@ -84,7 +85,7 @@ async def save_external(values: Json, caller: Caller, server: Server) -> Json:
         body = validated(bodies.SaveExternal, values)
         recipients = [" ".join(text.split()) for text in body.age_encryption_recipients or ()]
         parse_recipients(recipients)
-        labels = {names.RECIPIENTS_LABEL: "\n".join(recipients)} if recipients else {}
+        labels = {RECIPIENTS_LABEL: "\n".join(recipients)} if recipients else {}
         settings = {"format": "peft", "engine": names.engine_in(body.path), "metadata": labels}
         return await _save(server, caller, adapter, body, settings)
 
@@ -117,7 +118,13 @@ def _create(server: Server, caller: Caller, body: bodies.NewModel, settings: Jso
 async def _save(
     server: Server, caller: Caller, adapter: str, body: bodies.Save, settings: Json, sampler: int | None = None
 ) -> Json:
-    labels = (body.user_metadata or {}) | settings.get("metadata", {}) | {names.RUN_LABEL: body.model_id}
+    def check_session() -> None:
+        """Any tenant can give an adapter a run's name through /v1, but a run's path is only its own tenant's."""
+        with server.database.transaction() as session:
+            find_session(session, caller, names.session_of(body.model_id))
+
+    await run_in_threadpool(check_session)
+    labels = (body.user_metadata or {}) | settings.get("metadata", {}) | {RUN_LABEL: body.model_id}
     request = validated(
         SaveRequest, settings | {"name": body.path, "ttl_seconds": body.ttl_seconds, "metadata": labels}
     )
