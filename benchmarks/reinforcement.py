@@ -86,7 +86,7 @@ def plot(runs: Runs, path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=SMOLLM2)
-    parser.add_argument("--steps", type=int, default=16)
+    parser.add_argument("--steps", type=int, default=12)
     parser.add_argument("--plot", type=Path)
     options = parser.parse_args()
     runs, rows = run(options.model, options.steps), []

@@ -64,6 +64,7 @@ def test_every_field_has_a_flag(parsed):
         "etp": 5,
         "ranks": 6,
     }
+    fields |= {"init": "pissa", "expert_sharing": "outer", "quantize": "nf4", "quantize_iterations": 8}
     flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in fields.items())
     request = parsed(f"m {flags} --rslora --no-verify --targets a --exclude-targets b c.*.d --layers 1")
     lists = {"targets": ("a",), "exclude_targets": ("b", "c.*.d"), "layers": (1,)}

@@ -37,9 +37,11 @@ def test_the_public_names():
     calls = {"submit_init", "estimate_init", "init_job", "list_init_jobs", "create_key", "list_keys", "revoke_key"}
     calls |= {"create_adapter", "adapter", "list_adapters", "sampler", "list_pools", "start_pool", "stop_pool", "usage"}
     calls |= {"list_checkpoints", "checkpoint", "download_checkpoint", "delete_checkpoint", "wait", "resume_tenant"}
+    calls |= {"model", "upload_adapter", "prune_adapters", "share", "unshare", "list_shares", "list_tenants"}
+    calls |= {"set_tenant"}
     training = {"forward", "forward_backward", "optim_step", "train_step", "save", "load", "export", "sampler"}
     assert public(pissa_serve.clients.Adapter) == training | {"info", "history", "delete"}
-    assert public(Client) == public(AsyncClient) == calls | {"close"}
+    assert public(Client) - {"stream_chat"} == public(AsyncClient) == calls | {"close"}
     assert public(InitJob) == {"info", "wait", "logs", "cancel", "delete", "manifest", "download"}
     parameters = inspect.signature(Client(api_key="tml-x").submit_init).parameters
     assert list(parameters) == ["model", "rank", "idempotency_key", "settings"]

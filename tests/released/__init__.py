@@ -18,6 +18,7 @@ def surface(with_imports=True):
 def broken_promises(released, today):
     """Additions break nothing, unless a released call now needs them."""
     broken = []
+    today = {thing.replace(":path}", "}"): facts for thing, facts in today.items()} | today  # it takes a segment too
     for thing, promised in released.items():
         if thing not in today:
             broken.append(f"{thing} is gone")

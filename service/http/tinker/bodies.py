@@ -197,6 +197,11 @@ class TargetTensor(Schema):
     sparse_col_indices: Indices | None = None
 
 
+def _as_targets(value: Any) -> TargetTensor | None:
+    """Anything empty asks for nothing."""
+    return TargetTensor.model_validate(value) if value else None
+
+
 class SampleBody(Body):
     sampling_session_id: Id
     seq_id: Annotated[int, Field(ge=0, lt=2**63)]
@@ -210,7 +215,7 @@ class SampleBody(Body):
     ] = None
     topk_prompt_logprobs: TopK | None = None
     topk_sample_logprobs: TopK | None = None
-    target_prompt_logprobs: TargetTensor | None = None
+    target_prompt_logprobs: Annotated[Any, AfterValidator(_as_targets)] = None
     prompt_alt_tokens_k: Unsupported = None
 
 
