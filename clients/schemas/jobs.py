@@ -1,7 +1,7 @@
 """An init job as the server knows it."""
 
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -27,6 +27,8 @@ class JobInfo(Answer):
     created: datetime
     started: datetime | None
     finished: datetime | None
+    settings: dict[str, Any] = Field({}, description="The request's fields. Those that it left out are at defaults.")
+    cancel_requested: bool = Field(False, description="It was asked to stop while it ran, which takes some seconds.")
 
 
 class JobPage(Answer):

@@ -60,7 +60,7 @@ def produce(mailbox: Mailbox, cancelled: Callable[[], bool]) -> Outcome:
     outwait_claim(plan, cancelled)
     manifest = run_job(plan, on_progress=Reporter(mailbox), cancelled=cancelled)
     log(f"{len(manifest.matrices)} matrices are published at {request.output}")
-    return Outcome(files={name: record.size for name, record in manifest.files.items()})
+    return Outcome(files={name: record.size for name, record in manifest.files.items()}, created=manifest.created)
 
 
 def main(attempt_id: str) -> int:

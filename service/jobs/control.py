@@ -9,6 +9,7 @@ from pissa_serve.service.base.access import Access
 from pissa_serve.service.base.places import is_own, real, recorded
 from pissa_serve.service.base.principal import Principal
 from pissa_serve.service.base.settings import Settings
+from pissa_serve.service.jobs.artifacts import check_artifact
 from pissa_serve.service.jobs.cleaner import Cleaner
 from pissa_serve.service.jobs.planner import Planner
 from pissa_serve.service.jobs.ray_jobs import RayJobs
@@ -65,6 +66,7 @@ class InitJobs:
         store = open_store(job_request(self._settings, job)["output"])
         # It may have been replaced by a link.
         Access(self._settings, principal).readable_part(store.url(path), job.tenant, job.place)
+        check_artifact(job, store)
         return store
 
     def _add(self, principal: Principal, submitted: InitRequest, idempotency_key: str | None) -> JobRow:

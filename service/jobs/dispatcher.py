@@ -7,7 +7,7 @@ API replica can run one.
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from pissa_serve.actors.launch.reservation import available_ranks
 from pissa_serve.clients.errors import JobCancelledError, PissaError, RankError, StorageError, UnavailableError
@@ -83,7 +83,7 @@ class Dispatcher:
     def _conclude(self, job: JobRow, outcome: Outcome | None) -> None:
         log = self._ray_jobs.log(job)
         if outcome and outcome.files is not None:  # a cancel that comes after the manifest is too late
-            _succeed(self._records, job, outcome.files, log)
+            _succeed(self._records, job, outcome.files, outcome.created, log)
         elif outcome and outcome.error:
             self._lose(job, outcome.error.as_error(), log)
         else:
@@ -122,7 +122,7 @@ def drain(records: JobRecords) -> None:
                 time.sleep(0.1)
             job.status, mailbox, log = "queued", Mailbox(attempt_id(job)), ray_jobs.log(job)
             if (outcome := mailbox.outcome.get()) and outcome.files is not None:
-                _succeed(records, job, outcome.files, log)
+                _succeed(records, job, outcome.files, outcome.created, log)
             elif job.cancel_requested:
                 records.abandon(job, "cancelled", add_log=log)
             else:
@@ -130,8 +130,8 @@ def drain(records: JobRecords) -> None:
             mailbox.clear()
 
 
-def _succeed(records: JobRecords, job: JobRow, files: dict[str, int], log: str) -> None:
-    records.succeed(job, files, sum(files.values()) if is_own(job.place) else 0, log)
+def _succeed(records: JobRecords, job: JobRow, files: dict[str, int], created: datetime | None, log: str) -> None:
+    records.succeed(job, files, sum(files.values()) if is_own(job.place) else 0, log, created)
 
 
 def _interrupted(job: JobRow) -> str:

@@ -3,6 +3,7 @@
 So a driver needs neither the database nor a shared folder, and its command line holds only an id.
 """
 
+from datetime import datetime
 from typing import Generic
 
 from pissa_serve.actors.launch.ray_internals import delete_values, get_value, put_value
@@ -17,6 +18,8 @@ class Outcome(Answer):
     """The published files' sizes, or why there are none."""
 
     files: dict[str, int] | None = None
+    created: datetime | None = None
+    """The time in the manifest."""
     error: Problem | None = None
 
 

@@ -3,12 +3,14 @@
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from pissa_serve.actors.storage.store import open_store
 from pissa_serve.clients.errors import ConflictError, InvalidRequestError, NotFoundError
 from pissa_serve.clients.schemas.adapters import Origin
 from pissa_serve.service.base.access import Access
 from pissa_serve.service.base.places import STORE, is_own, located, real, recorded
 from pissa_serve.service.base.principal import Principal
 from pissa_serve.service.base.settings import Settings
+from pissa_serve.service.jobs.artifacts import check_not_replaced
 from pissa_serve.service.operations.checkpoints import kept_checkpoint
 from pissa_serve.service.operations.uploads import used_upload
 from pissa_serve.service.records import names
@@ -33,6 +35,8 @@ def locate(settings: Settings, database: Database, principal: Principal, origin:
         return path if is_own(path) else recorded(settings, real(readable))
 
     start = checked(f"{job.request['output']}/checkpoint", job.tenant, job.place) if job else None
+    if job:
+        check_not_replaced(job, open_store(located(settings, job.request["output"])))
     if location is None:
         return Source(location=start, optimizer=origin.optimizer) if start else Source()
     if row is None:

@@ -1,6 +1,6 @@
 """Init jobs' records. Every change names the state it starts from, so that racing writers cannot undo each other."""
 
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any
 
 from sqlalchemy import func, select, update
@@ -30,7 +30,8 @@ def job_request(settings: Settings, row: JobRow) -> dict[str, Any]:
 
 def job_info(settings: Settings, row: JobRow) -> JobInfo:
     own = {name: getattr(row, name) for name in JobInfo.model_fields if hasattr(JobRow, name)}
-    return JobInfo.model_validate(job_request(settings, row) | own)
+    request = job_request(settings, row)
+    return JobInfo.model_validate(request | own | {"settings": request})
 
 
 def find_job(session: Session, principal: Principal, job_id: str, *, shared: bool = False) -> JobRow:
@@ -100,9 +101,11 @@ class JobRecords:
         with self.database.transaction() as session:
             return change(session, row, **values)
 
-    def succeed(self, row: JobRow, files: dict[str, int], size: int, log: str) -> None:
+    def succeed(self, row: JobRow, files: dict[str, int], size: int, log: str, created: datetime | None = None) -> None:
+        """It ends no earlier than its manifest was `created`, even if the clock of the ranks' node is ahead."""
+        ending = _ending("succeeded") | {"finished": max(now(), created or now())}
         with self.database.transaction() as session:
-            if change(session, row, **_ending("succeeded"), files=files, due=None, add_log=log):
+            if change(session, row, **ending, files=files, due=None, add_log=log):
                 charge(session, row, size)
 
     def abandon(self, row: JobRow, status: JobStatus, **values: Any) -> bool:
