@@ -79,6 +79,9 @@ class PoolState(Answer):
     budgets: Budgets | None = Field(None, description="As set, or as the ranks chose them. Null until they have.")
     micro_batch_tokens: int | None = Field(None, description="Below the setting once a rank has run out of memory.")
     recoveries: int = Field(0, description="How often the present coordinator has rebuilt the ranks.")
+    silent_seconds: int = Field(
+        0, description="How long it has not answered, being frozen or in one long call. 0 while that is below 5."
+    )
 
 
 class Pause(Answer):

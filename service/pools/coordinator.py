@@ -38,6 +38,14 @@ from pissa_serve.service.records.tables import PoolRow
 
 WATCH_SECONDS = 1.0
 MAX_PAUSE_SECONDS = 60
+ANSWER_SECONDS = 5.0
+"""A pool that takes longer over one call counts as silent."""
+
+
+def silence(since: float) -> int:
+    """The seconds from a monotonic time until now, if they are enough to count."""
+    seconds = round(time.monotonic() - since)
+    return seconds if seconds >= ANSWER_SECONDS else 0
 
 
 class Coordinator:
@@ -53,6 +61,7 @@ class Coordinator:
         self._obstacles: dict[str, str] = {}
         self._stopping, self._feed = threading.Event(), Feed()
         self._engine: Engine | None = None
+        self._call_began = time.monotonic()
         self._handle = ray.get_runtime_context().current_actor
         threading.Thread(target=self._run, name="engine", daemon=True).start()
 
@@ -77,7 +86,10 @@ class Coordinator:
 
     async def state(self, generation: int) -> PoolState:
         """That of this start of the pool. If the start asked about is a later one, it has yet to begin."""
-        return self._state if generation == self._pool.generation else PoolState(status="starting")
+        if generation != self._pool.generation:
+            return PoolState(status="starting")
+        silent_seconds = silence(self._call_began) if self._state.status == "ready" else 0
+        return self._state.model_copy(update={"silent_seconds": silent_seconds})
 
     async def confirm(self, settings: Settings) -> bool:
         """Say that it lives. If the service was deployed anew with other settings, it makes way for a successor."""
@@ -152,6 +164,7 @@ class Coordinator:
         logger.info("The pool has its ranks.")
         engine.resume()
         while not self._stopping.is_set():
+            self._call_began = time.monotonic()
             if isinstance(engine.advance(), calls.Tick):
                 before, store = store, ranks.send(Status())  # which also finds a rank that died while idle
                 meters.observe_store(before, store)

@@ -14,7 +14,7 @@ from pissa_serve.actors.sampling.drafts import Heard
 from pissa_serve.clients.errors import UnavailableError
 from pissa_serve.clients.schemas.pools import PoolState, Tier
 from pissa_serve.service.base.settings import Settings
-from pissa_serve.service.pools.coordinator import Coordinator
+from pissa_serve.service.pools.coordinator import ANSWER_SECONDS, Coordinator, silence
 from pissa_serve.service.pools.feed import Bookmark, FeedPage
 from pissa_serve.service.pools.ranks import release_places, reservation_name
 from pissa_serve.service.pools.watchers import Drafts
@@ -24,7 +24,6 @@ from pissa_serve.service.records.tables import PoolRow
 NAMESPACE = "pissa"
 HEAD_NODE = {"node:__internal_head__": 0.001}
 """The API and the coordinators run there, so that losing a worker costs only its ranks."""
-ANSWER_SECONDS = 5.0
 SILENT_SECONDS = 120
 """A coordinator that answers nothing for so long is replaced."""
 
@@ -81,7 +80,9 @@ class Coordinators:
     def state(self, pool: PoolRow) -> PoolState:
         if not pool.wanted:
             return PoolState(status="stopped")
-        return self._ask(pool.id, lambda actor: actor.state.remote(pool.generation)) or PoolState(status="starting")
+        since = self._heard.get(pool.id, time.monotonic())
+        state: PoolState | None = self._ask(pool.id, lambda actor: actor.state.remote(pool.generation))
+        return state or PoolState(status="starting", silent_seconds=silence(since))
 
     def tiers(self, pool_id: str, adapter_ids: list[str]) -> dict[str, Tier]:
         return self._ask(pool_id, lambda actor: actor.tiers.remote(adapter_ids)) or {}
