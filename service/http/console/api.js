@@ -1,6 +1,10 @@
 // Calls the server. The key lasts as long as the tab, and travels only in a header.
 
 const RANGE_BYTES = 32 * 2 ** 20;
+// A little above the time that the server gives a silent pool before it answers without it.
+const OVERDUE_MS = 6000;
+const GIVE_UP_MS = 30_000;
+const overdue = new Set();
 
 export const key = {
   get: () => sessionStorage.getItem("key"),
@@ -8,10 +12,29 @@ export const key = {
   forget: () => sessionStorage.removeItem("key"),
 };
 
+/** A frozen server refuses nothing, and shows only by its silence. The body may take as long as it needs. */
+async function watchedFetch(url, options) {
+  const reading = new AbortController();
+  const announce = () => dispatchEvent(new CustomEvent("silence", { detail: overdue.size > 0 }));
+  const warn = () => {
+    overdue.add(reading);
+    announce();
+  };
+  const timers = [setTimeout(warn, OVERDUE_MS), setTimeout(() => reading.abort(), GIVE_UP_MS)];
+  try {
+    return await fetch(url, { ...options, signal: reading.signal });
+  } finally {
+    timers.forEach((timer) => clearTimeout(timer));
+    if (overdue.delete(reading)) announce();
+  }
+}
+
 async function send(path, { headers, ...options } = {}) {
+  // Checking a job or waiting for a pool may rightly take minutes.
+  const ask = options.method === "POST" ? fetch : watchedFetch;
   let response;
   try {
-    response = await fetch(`v1/${path}`, { ...options, headers: { Authorization: `Bearer ${key.get()}`, ...headers } });
+    response = await ask(`v1/${path}`, { ...options, headers: { Authorization: `Bearer ${key.get()}`, ...headers } });
   } catch {
     throw new Error("The server does not answer.");
   }
@@ -19,7 +42,7 @@ async function send(path, { headers, ...options } = {}) {
   const body = await response.json().catch(() => ({}));
   const message = body.error?.message ?? `The server answered ${response.status}.`;
   if (response.status === 401) dispatchEvent(new CustomEvent("refused", { detail: message }));
-  throw new Error(message);
+  throw Object.assign(new Error(message), { status: response.status });
 }
 
 export async function get(path, query = {}) {
@@ -29,8 +52,8 @@ export async function get(path, query = {}) {
 
 export const text = async (path) => (await send(path)).text();
 
-export async function post(path, body) {
-  const headers = { "Content-Type": "application/json" };
+export async function post(path, body, more = {}) {
+  const headers = { "Content-Type": "application/json", ...more };
   return (await send(path, { method: "POST", headers, body: JSON.stringify(body) })).json();
 }
 

@@ -1,10 +1,10 @@
 // Line charts and heat maps in SVG.
 
 import { h, svg } from "./dom.js";
-import { number } from "./format.js";
+import { markLabels, number } from "./format.js";
 import { row, stack } from "./parts.js";
 
-const [WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [520, 230, 52, 14, 8, 36];
+const [WIDTH, HEIGHT, RIGHT, TOP, BOTTOM, LETTER] = [520, 240, 26, 8, 38, 7.5];
 const COLOURS = 8;
 
 /** Round values that enclose the given ones. */
@@ -23,45 +23,51 @@ function scale(marks, from, to) {
 
 const label = (x, y, anchor, text) => svg("text", { x, y, "text-anchor": anchor }, text);
 
-/** `series` maps each name to [x, y] points, with whole numbers for x. */
-export function lineChart(title, across, series, format = number) {
+const widest = (texts) => LETTER * Math.max(...texts.map((text) => text.length));
+const look = (index) => `series-${index % COLOURS} ${index < COLOURS ? "" : "dashed"}`;
+
+/** `series` maps each name to [x, y] points, with whole numbers for x. `across` and `up` name the axes. */
+export function lineChart(title, series, { across, up, unit = "", legend = series.size > 1 }) {
   const all = [...series.values()].flat();
   if (!all.length) return h("p", { class: "empty" }, "Nothing to draw yet.");
   const [xs, ys] = [ticks(all.map(([x]) => x), true), ticks(all.map(([, y]) => y))];
-  const [x, y] = [scale(xs, LEFT, WIDTH - RIGHT), scale(ys, HEIGHT - BOTTOM, TOP)];
+  const [xLabels, yLabels] = [markLabels(xs), markLabels(ys).map((text) => text + unit)];
+  const left = 34 + widest(yLabels);
+  const [x, y] = [scale(xs, left, WIDTH - RIGHT), scale(ys, HEIGHT - BOTTOM, TOP)];
   const lines = [...series].map(([name, points], index) =>
     svg(
       "g",
-      { class: `series-${index % COLOURS} ${index < COLOURS ? "" : "dashed"}` },
+      { class: look(index) },
       svg("polyline", { points: points.map(([a, b]) => `${x(a)},${y(b)}`).join(" ") }, svg("title", {}, name)),
       points.length <= 64 &&
-        points.map(([a, b]) => svg("circle", { cx: x(a), cy: y(b), r: 2 }, svg("title", {}, `${name}, ${a}: ${format(b)}`))),
+        points.map(([a, b]) => svg("circle", { cx: x(a), cy: y(b), r: 2 }, svg("title", {}, `${name}, ${a}: ${number(b)}${unit}`))),
     ),
   );
   const chart = svg(
     "svg",
     { class: "chart", viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img", "aria-label": title },
-    ys.map((value) => [
-      svg("line", { class: "grid", x1: LEFT, x2: WIDTH - RIGHT, y1: y(value), y2: y(value) }),
-      label(LEFT - 8, y(value) + 4, "end", format(value)),
+    ys.map((value, i) => [
+      svg("line", { class: "grid", x1: left, x2: WIDTH - RIGHT, y1: y(value), y2: y(value) }),
+      label(left - 8, y(value) + 4, "end", yLabels[i]),
     ]),
-    xs.map((value) => label(x(value), HEIGHT - BOTTOM + 16, "middle", value)),
-    label((LEFT + WIDTH - RIGHT) / 2, HEIGHT - 3, "middle", across),
+    xs.map((value, i) => label(x(value), HEIGHT - BOTTOM + 17, "middle", xLabels[i])),
+    label((left + WIDTH - RIGHT) / 2, HEIGHT - 3, "middle", across),
+    svg("g", { transform: "rotate(-90)" }, label(-(TOP + HEIGHT - BOTTOM) / 2, 11, "middle", up)),
     lines,
   );
-  const names = [...series.keys()].map((name, i) => h("span", { class: `series-${i % COLOURS}` }, h("b", {}, name)));
-  return stack(chart, series.size > 1 && h("div", { class: "legend" }, row(names)));
+  const names = [...series.keys()].map((name, i) => h("span", { class: look(i) }, h("b", {}, name)));
+  return stack(chart, legend && h("div", { class: "legend" }, row(names)));
 }
 
 /** `rows` maps each name to a Map from column to a value of at most `largest`. */
 export function heatMap(title, across, rows, largest, format) {
   const columns = [...new Set([...rows.values()].flatMap((cells) => [...cells.keys()]))].sort((a, b) => a - b);
-  const [left, width, tall] = [20 + 6.5 * Math.max(...[...rows.keys()].map((name) => name.length)), 2 * WIDTH, 20];
+  const [left, width, tall] = [12 + widest([...rows.keys()]), 2 * WIDTH, 20];
   const wide = (width - left) / columns.length;
   const x = (column) => left + columns.indexOf(column) * wide;
-  return svg(
+  const chart = svg(
     "svg",
-    { class: "chart", viewBox: `0 0 ${width} ${rows.size * tall + BOTTOM}`, role: "img", "aria-label": title },
+    { class: "chart wide", viewBox: `0 0 ${width} ${rows.size * tall + BOTTOM}`, role: "img", "aria-label": title },
     [...rows].map(([name, cells], index) => [
       label(left - 8, index * tall + 14, "end", name),
       [...cells].map(([column, value]) => {
@@ -75,4 +81,5 @@ export function heatMap(title, across, rows, largest, format) {
       .map((column) => label(x(column) + wide / 2 - 1, rows.size * tall + 13, "middle", column)),
     label((left + width) / 2, rows.size * tall + BOTTOM - 4, "middle", across),
   );
+  return h("div", { class: "scroll" }, chart);
 }

@@ -1,35 +1,45 @@
 // A part of a page that keeps itself up to date.
 
-import { show } from "./dom.js";
+import { h, patch } from "./dom.js";
 import { alert, note, stack } from "./parts.js";
 
 const EVERY_MS = 1500;
 
-/** Redraws when what `load` gives has changed, until the part leaves the page or `finished` says so. */
+/**
+ * Redraws when what `load` gives has changed, until the part leaves the page or `finished` says so.
+ * The element's `refresh` loads at once.
+ */
 export function live(load, draw, finished = () => false) {
   const [failure, content] = [stack(), stack(note("Loading…"))];
-  const element = stack(failure, content);
-  let shown;
+  const element = h("div", { class: "stack live" }, failure, content);
+  let shown, timer;
+  let latest = 0;
 
   async function refresh() {
+    const turn = ++latest;
+    clearTimeout(timer);
     try {
       const data = await load();
+      if (turn !== latest) return;
       const text = JSON.stringify(data);
-      if (text !== shown) show(content, draw(data));
+      if (text !== shown) patch(content, draw(data));
       shown = text;
-      show(failure);
+      patch(failure);
       if (finished(data)) return;
     } catch (error) {
-      show(failure, alert(error.message));
-      if (shown === undefined) show(content);
+      if (turn !== latest) return;
+      patch(failure, alert(error.message));
+      // What was shown outlasts an outage, but not a refusal such as that it is gone.
+      if (error.status < 500) shown = undefined;
+      if (shown === undefined) patch(content);
     }
     later();
   }
 
   function later() {
-    setTimeout(() => element.isConnected && (document.hidden ? later() : refresh()), EVERY_MS);
+    timer = setTimeout(() => element.isConnected && (document.hidden ? later() : refresh()), EVERY_MS);
   }
 
   refresh();
-  return element;
+  return Object.assign(element, { refresh });
 }

@@ -3,7 +3,9 @@
 import { get, key } from "./api.js";
 import { h, show } from "./dom.js";
 import { adapterPage, adaptersPage } from "./pages/adapters.js";
+import { checkpointPage, checkpointsPage } from "./pages/checkpoints.js";
 import { comparePage } from "./pages/compare.js";
+import { curvesPage } from "./pages/curves.js";
 import { jobPage, jobsPage } from "./pages/jobs.js";
 import { poolsPage } from "./pages/pools.js";
 import { usagePage } from "./pages/usage.js";
@@ -12,11 +14,14 @@ import { alert, card, note } from "./parts.js";
 const SECTIONS = new Map([
   ["jobs", { title: "Init jobs", list: jobsPage, one: jobPage }],
   ["adapters", { title: "Adapters", list: adaptersPage, one: adapterPage }],
+  ["curves", { title: "Curves", list: curvesPage }],
+  ["checkpoints", { title: "Checkpoints", list: checkpointsPage, one: checkpointPage }],
   ["compare", { title: "Compare", list: comparePage }],
   ["pools", { title: "Pools", list: poolsPage }],
   ["usage", { title: "Usage", list: usagePage }],
 ]);
-const [page, navigation, account] = ["page", "navigation", "account"].map((id) => document.getElementById(id));
+const SILENT = "The server is not answering. What this page shows may be out of date.";
+const [page, navigation, account, silence] = ["page", "navigation", "account", "silence"].map((id) => document.getElementById(id));
 
 function signIn(message) {
   key.forget();
@@ -48,13 +53,14 @@ async function greet() {
 function route() {
   if (!key.get()) return signIn();
   if (!account.firstChild) greet();
-  const [, name, id, after] = (location.hash || "#/jobs").match(/^#\/(\w+)(?:\/([\w-]+))?(?:\?after=(\d+))?$/) ?? [];
+  const [, name, id, query] = (location.hash || "#/jobs").match(/^#\/(\w+)(?:\/([\w-]+))?(\?.*)?$/) ?? [];
   const tab = ([each, { title }]) => h("a", { href: `#/${each}`, "aria-current": each === name && "page" }, title);
   show(navigation, [...SECTIONS].map(tab));
   const draw = SECTIONS.get(name)?.[id ? "one" : "list"];
-  show(page, draw ? draw(id ?? after) : alert("There is no such page."));
+  show(page, draw ? draw(id ?? Object.fromEntries(new URLSearchParams(query))) : alert("There is no such page."));
 }
 
 addEventListener("hashchange", route);
 addEventListener("refused", (event) => key.get() && signIn(event.detail));
+addEventListener("silence", (event) => show(silence, event.detail && SILENT));
 route();

@@ -6,32 +6,42 @@ export const stack = (...children) => h("div", { class: "stack" }, children);
 export const row = (...children) => h("div", { class: "row" }, children);
 export const columns = (...children) => h("div", { class: "columns" }, children);
 export const note = (...children) => h("p", { class: "quiet" }, children);
-export const badge = (status) => h("span", { class: `badge ${status}` }, status);
+export const badge = (status) => h("span", { class: "badge", "data-status": status }, status);
 export const alert = (message) => h("p", { class: "error", role: "alert" }, message);
 export const link = (section, id, text = id) => h("a", { href: `#/${section}/${id}` }, text);
+
+export const heading = (title, ...controls) => h("div", { class: "row spread" }, h("h2", {}, title), controls);
 
 export function card(title, ...children) {
   return h("section", { class: "card" }, typeof title === "string" ? h("h2", {}, title) : title, children);
 }
 
-export function facts(values) {
-  const pairs = Object.entries(values).filter(([, value]) => value != null);
-  return h("dl", {}, pairs.map(([name, value]) => h("div", {}, h("dt", {}, name), h("dd", {}, value))));
+/** What a table's `cells` give for one item, for use as facts. */
+export const values = (item, cells) => Object.fromEntries(Object.entries(cells).map(([name, read]) => [name, read(item)]));
+
+export function facts(named) {
+  const pairs = Object.entries(named).filter(([, value]) => value != null);
+  return pairs.length > 0 && h("dl", {}, pairs.map(([name, value]) => h("div", {}, h("dt", {}, name), h("dd", {}, value))));
 }
 
-/** `cells` maps each heading to a function of an item. */
+/** `cells` maps each heading to a function of an item. A row stays with its item's `id` when others come and go. */
 export function table(items, cells, whenEmpty) {
   if (!items.length) return h("p", { class: "empty" }, whenEmpty);
   const cell = (value) => h("td", { title: typeof value === "string" && value.length > 40 && value }, value ?? "–");
   const head = h("tr", {}, Object.keys(cells).map((name) => h("th", {}, name)));
-  const body = items.map((item) => h("tr", {}, Object.values(cells).map((read) => cell(read(item)))));
+  const body = items.map((item) => h("tr", { "data-key": item.id }, Object.values(cells).map((read) => cell(read(item)))));
   return h("div", { class: "scroll" }, h("table", {}, h("thead", {}, head), h("tbody", {}, body)));
 }
 
-/** Links between the pages of a list. */
-export function pager(section, after, next) {
-  const older = next && h("a", { href: `#/${section}?after=${next}` }, "Older →");
-  return (after || next) && row(after && h("a", { href: `#/${section}` }, "← Newest"), older);
+export function address(section, query) {
+  const given = new URLSearchParams(Object.entries(query).filter(([, value]) => value));
+  return given.size ? `#/${section}?${given}` : `#/${section}`;
+}
+
+/** Links between the pages of a list. They keep the rest of the query. */
+export function pager(section, query, next) {
+  const to = (after, text) => h("a", { href: address(section, { ...query, after }), "data-key": text }, text);
+  return query.after || next ? row(query.after ? to(null, "← Newest") : null, next && to(next, "Older →")) : null;
 }
 
 /** Runs an action with its button disabled, and puts its failure in `outcome`. */
@@ -48,6 +58,6 @@ export async function attempt(button, outcome, action) {
 }
 
 export function button(text, outcome, action) {
-  const element = h("button", { type: "button", click: () => attempt(element, outcome, action) }, text);
+  const element = h("button", { type: "button", "data-key": text, click: () => attempt(element, outcome, action) }, text);
   return element;
 }

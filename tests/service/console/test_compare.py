@@ -4,11 +4,11 @@ from playwright.sync_api import expect
 
 from tests.actors.training.pool import batch
 from tests.ray_cluster import eventually
-from tests.service.console.test_console import MARKUP, browser, follow, page, sign_in  # noqa: F401 (two are fixtures)
+from tests.service.console.browser import MARKUP, follow, sign_in
 from tests.service.openai.user import QUESTION, User
 
 
-def test_both_answers_are_shown_and_stopping_cancels_them(page, server):  # noqa: F811
+def test_both_answers_are_shown_and_stopping_cancels_them(page, server):
     user = User(server)
     sign_in(page, server.url, user.key)
     follow(page, "Compare")

@@ -12,34 +12,10 @@ from safetensors.torch import load_file
 
 from pissa_serve.clients import Client
 from tests.actors.training.pool import batch
-from tests.service.console.browser import chromium, sign_in
+from tests.ray_cluster import eventually
+from tests.service.console.browser import MARKUP, card, follow, hint, sign_in
 from tests.service.pools.training import train
 from tests.tiny_models import tiny_model
-
-MARKUP = "<img src=x onerror=alert(1)><b>bold</b> & \"'"
-expect.set_options(timeout=60_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as running:
-        yield running
-
-
-@pytest.fixture
-def page(browser, server):
-    page, faults, asked = browser.new_page(), [], []
-    page.on("pageerror", lambda error: faults.append(error))
-    page.on("console", lambda line: faults.append(line.text) if re.search("Security Policy|NaN", line.text) else None)
-    page.on("request", lambda request: asked.append(request.url))
-    yield page
-    page.close()
-    assert not faults
-    assert all(url.startswith(f"{server.url}/") and "tml-" not in url for url in asked)
-
-
-def follow(page, name):
-    page.get_by_role("link", name=name, exact=True).click()
 
 
 def test_a_new_tenant_sees_empty_pages_and_nothing_of_anothers(page, server, finished_job):
@@ -52,8 +28,7 @@ def test_a_new_tenant_sees_empty_pages_and_nothing_of_anothers(page, server, fin
     follow(page, "Adapters")
     expect(page.get_by_text("No adapters yet.")).to_be_visible()
     follow(page, "Pools")
-    pool = page.locator("section", has=page.get_by_role("heading", name="chat", exact=True))
-    expect(pool).to_contain_text(
+    expect(card(page, "chat")).to_contain_text(
         re.compile(r"ready.*TP=1 PP=1 on 1 rank.*Queued requests0.*of 4 GiB.*[1-9][\d.]* [MG]iB")
     )
     follow(page, "Usage")
@@ -87,13 +62,49 @@ def test_a_job_is_checked_submitted_watched_and_cancelled(page, server, slow_ran
     matrices = sum(name.endswith(("q_proj.weight", "v_proj.weight")) for name in weights())
     expect(page.locator("dl")).to_contain_text(f"Matrices{matrices}LayoutTP=1 PP=1 on 1 rank")
     assert client.list_init_jobs().jobs == ()
+    check_that_an_estimate_is_that_of_the_fields(page)
+    check_that_a_folded_field_opens_with_its_error(page)
 
     page.get_by_role("button", name="Submit").click()
     expect(page.locator("progress")).to_be_visible()
     page.get_by_role("button", name="Cancel").click()
     expect(page.locator(".badge")).to_have_text("cancelled")
     expect(page.get_by_role("button", name="Cancel")).to_have_count(0)
-    assert [(job.status, job.rank) for job in client.list_init_jobs().jobs] == [("cancelled", 2)]
+    [job] = client.list_init_jobs().jobs
+    assert (job.status, job.rank, job.cancel_requested) == ("cancelled", 2, True)
+    assert job.settings["targets"] == ["q_proj", "v_proj"] and "alpha" not in job.settings
+    expect(card(page, "Settings")).to_contain_text("targetsq_proj, v_proj")
+
+
+def check_that_an_estimate_is_that_of_the_fields(page):
+    rank, dry_run, held = page.get_by_label("Rank", exact=True), page.get_by_role("button", name="Dry run"), []
+    rank.fill("3")
+    expect(page.locator("dl")).to_have_count(0)
+    page.route("**/dry-run", lambda route: held.append(route))
+    dry_run.click()
+    eventually(lambda: page.title() and held)  # routes are served only during a call to the page
+    rank.fill("2")
+    held[0].continue_()
+    expect(dry_run).to_be_enabled()
+    expect(page.locator("dl")).to_have_count(0)
+
+
+def check_that_a_folded_field_opens_with_its_error(page):
+    """The browser refuses the first value, and the server the others."""
+    for label, value, error in (
+        ("TP", "0", "greater than or equal to 1"),
+        ("Alpha", "-1", "greater"),
+        ("TP", "3", "See the message"),
+    ):
+        field = page.get_by_label(label, exact=True)
+        field.fill(value)
+        page.get_by_text("More settings").click()
+        expect(field).to_be_hidden()
+        page.get_by_role("button", name="Submit").click()
+        expect(field).to_be_focused()
+        expect(field).to_have_accessible_description(re.compile(error))
+        field.fill("")
+        expect(field).to_have_accessible_description("")
 
 
 def weights():
@@ -107,15 +118,12 @@ def test_a_finished_job_shows_what_an_fp64_svd_gives_and_its_files(page, server,
     values = torch.linalg.svdvals(weights()["model.layers.1.mlp.up_proj.weight"].double())
     energy = 100 * values.square().cumsum(0) / values.square().sum()
 
-    def hint(chart, text):
-        return float(page.get_by_label(chart).locator("title", has_text=text).text_content().split()[-1].rstrip("%"))
-
     page.get_by_label("Layer", exact=True).select_option("1")
-    assert hint("Singular values", "up_proj, 3:") == pytest.approx(values[2].item(), rel=1e-3)
-    assert hint("Energy against rank", "up_proj, 3:") == pytest.approx(energy[2].item(), rel=5e-3)
+    assert hint(page, "Singular values", "up_proj, 3:") == pytest.approx(values[2].item(), rel=1e-3)
+    assert hint(page, "Energy against rank", "up_proj, 3:") == pytest.approx(energy[2].item(), rel=5e-3)
     for rank in (4, 2):
         page.get_by_label("Rank", exact=True).fill(str(rank))
-        assert hint("Energy by layer", "up_proj, layer 1:") == pytest.approx(energy[rank - 1].item(), rel=5e-3)
+        assert hint(page, "Energy by layer", "up_proj, layer 1:") == pytest.approx(energy[rank - 1].item(), rel=5e-3)
     expect(page.locator(".badge")).to_have_text(["succeeded", "passed"])
     expect(page.locator("pre")).to_contain_text("Verifying")
     for name in ("adapter/adapter_model.safetensors", "manifest.json"):
@@ -149,8 +157,7 @@ def check_the_variants(page, server):
     job.wait(300)
     manifest = job.manifest()
     error = fmean(matrix.nf4_error for matrix in manifest.matrices if matrix.expert is None)
-    card = page.locator("section", has=page.get_by_role("heading", name="Quantization"))
-    expect(card).to_contain_text(f"Iterations2Error of a matrix{100 * error:.3g}%")
+    expect(card(page, "Quantization")).to_contain_text(f"Iterations2Error of a matrix{100 * error:.3g}%")
     expect(page.locator("main")).to_contain_text(
         re.compile("stacked down_proj.*Plain NF4's error.*Expert sharingouter")
     )
@@ -174,7 +181,9 @@ def test_an_adapters_curves_are_live_and_its_names_stay_text(page, server):
     shown = [float(text) for text in page.locator("output").all_text_contents()]
     assert shown == pytest.approx([adapter.history()[-1].loss, stepped.grad_norm], rel=1e-3)
     adapter.save(MARKUP).result()
-    page.get_by_role("row", name=MARKUP).get_by_role("button", name="Files").click()
+    expect(page.get_by_role("link", name=MARKUP)).to_be_visible()
+    expect(page.locator("main img, main b")).to_have_count(0)
+    follow(page, MARKUP)
     expect(page.get_by_role("cell", name="checkpoint.json")).to_be_visible()
     expect(page.locator("main img, main b")).to_have_count(0)
 

@@ -8,16 +8,17 @@ import { attempt, card, facts, row, stack } from "../parts.js";
 const DTYPES = ["float32", "bfloat16", "float16"];
 const LISTS = ["targets", "exclude_targets"];
 
-function field(name, title, attributes) {
+function control(tag, name, title, attributes, ...children) {
   const wide = ["model", "output", ...LISTS].includes(name);
-  return h("label", { class: wide && "wide" }, title, h("input", { name, ...attributes }));
+  const input = h(tag, { name, "aria-describedby": `${name}-fault`, ...attributes }, children);
+  return h("div", { class: wide && "wide" }, h("label", {}, title, input), h("p", { class: "fault", id: `${name}-fault` }));
 }
 
+const field = (name, title, attributes) => control("input", name, title, attributes);
 const whole = (name, title, placeholder, more) => field(name, title, { type: "number", min: 1, placeholder, ...more });
 
 function choice(name, title, standard, options) {
-  const all = [h("option", { value: "" }, standard), options.map((option) => h("option", {}, option))];
-  return h("label", {}, title, h("select", { name }, all));
+  return control("select", name, title, {}, h("option", { value: "" }, standard), options.map((option) => h("option", {}, option)));
 }
 
 function request(form) {
@@ -43,15 +44,56 @@ function estimate(plan) {
   });
 }
 
+/** Unfolds the field and puts the message below it, or without one clears it. */
+function mark(input, message) {
+  if (message) input.closest("details")?.setAttribute("open", "");
+  input.ariaInvalid = message ? "true" : null;
+  show(input.form.querySelector(`#${input.name}-fault`), message);
+}
+
+/** The server refuses values as "alpha: Input should be…; tp: …". Its other refusals mention a setting in passing. */
+function markRefused(form, message) {
+  for (const input of form.querySelectorAll("[aria-describedby]")) {
+    const own = message.match(new RegExp(`(?:^|; )${input.name}[.\\d]*: ([^;]*)`));
+    const mentioned = input.value && input.closest("details") && new RegExp(`\\b${input.name}\\b`, "i").test(message);
+    mark(input, own?.[1] ?? (mentioned ? "See the message below." : null));
+  }
+  form.querySelector("[aria-invalid]")?.focus();
+}
+
 export function jobForm() {
   const outcome = stack();
-  const submit = (event) => {
+  // The same settings go with the same key, so that submitting again after a lost answer gives the first job.
+  const keys = new Map();
+
+  async function dryRun(body) {
+    const plan = await post("init-jobs/dry-run", body);
+    if (JSON.stringify(request(form)) === JSON.stringify(body)) show(outcome, estimate(plan));
+  }
+
+  async function start(body) {
+    const text = JSON.stringify(body);
+    if (!keys.has(text)) keys.set(text, crypto.getRandomValues(new Uint32Array(4)).join("-"));
+    const job = await post("init-jobs", body, { "Idempotency-Key": keys.get(text) });
+    if (form.isConnected) location.hash = `#/jobs/${job.id}`;
+  }
+
+  function submit(event) {
     event.preventDefault();
-    attempt(event.submitter, outcome, async () => {
-      if (event.submitter.value === "dry") show(outcome, estimate(await post("init-jobs/dry-run", request(form))));
-      else location.hash = `#/jobs/${(await post("init-jobs", request(form))).id}`;
-    });
-  };
+    const send = event.submitter.value === "dry" ? dryRun : start;
+    attempt(event.submitter, outcome, () =>
+      send(request(form)).catch((error) => {
+        if (error.status === 422) markRefused(form, error.message);
+        throw error;
+      }),
+    );
+  }
+
+  function edit() {
+    show(outcome);
+    for (const input of form.querySelectorAll("[aria-invalid]")) if (input.validity.valid) mark(input);
+  }
+
   const usual = [
     field("model", "Model", { required: "", placeholder: "A Hub id, a folder or an s3:// prefix" }),
     whole("rank", "Rank", null, { required: "", value: 32 }),
@@ -75,7 +117,7 @@ export function jobForm() {
   ];
   const form = h(
     "form",
-    { submit },
+    { submit, input: edit },
     card(
       "New job",
       h("div", { class: "fields" }, usual),
@@ -84,5 +126,7 @@ export function jobForm() {
       outcome,
     ),
   );
+  // The browser cannot point at a field that is folded away. This event does not bubble, so it is caught on its way down.
+  form.addEventListener("invalid", ({ target }) => mark(target, target.validationMessage), { capture: true });
   return form;
 }

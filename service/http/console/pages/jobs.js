@@ -4,51 +4,63 @@ import { get, post, text } from "../api.js";
 import { h } from "../dom.js";
 import { bytes, count, duration, layout, moment, number, percent } from "../format.js";
 import { live } from "../live.js";
-import { alert, badge, button, card, columns, facts, link, note, pager, row, stack, table } from "../parts.js";
+import { alert, badge, button, card, columns, facts, heading, link, note, pager, row, stack, table } from "../parts.js";
 import { files } from "./files.js";
 import { jobForm } from "./job_form.js";
 import { spectra } from "./spectra.js";
 
 const unfinished = (job) => ["queued", "running"].includes(job.status);
+const status = (job) => badge(unfinished(job) && job.cancel_requested ? "cancelling" : job.status);
 
-export function jobsPage(after) {
+export function jobsPage({ after }) {
   const cells = {
     Job: (job) => link("jobs", job.id),
-    Status: (job) => badge(job.status),
+    Status: status,
     Model: (job) => job.model,
     Rank: (job) => job.rank,
     Tenant: (job) => job.tenant,
     Submitted: (job) => moment(job.created),
     Progress: progress,
   };
-  const draw = ({ jobs, next }) => [table(jobs, cells, "No init jobs yet."), pager("jobs", after, next)];
+  const draw = ({ jobs, next }) => [table(jobs, cells, "No init jobs yet."), pager("jobs", { after }, next)];
   return stack(h("h1", {}, "Init jobs"), jobForm(), card("Jobs", live(() => get("init-jobs", { after }), draw)));
 }
 
 export function jobPage(id) {
   const [path, outcome] = [`init-jobs/${id}`, stack()];
-  const cancel = button("Cancel", outcome, () => post(`${path}/cancel`));
+  const cancel = () => post(`${path}/cancel`).then(content.refresh);
   const load = async () => ({ job: await get(path), log: await text(`${path}/logs`) });
   const draw = ({ job, log }) => [
-    h("div", { class: "row spread" }, row(h("h1", {}, job.model), badge(job.status)), unfinished(job) && cancel),
-    outcome,
+    h(
+      "div",
+      { class: "row spread" },
+      row(h("h1", {}, job.model), status(job)),
+      unfinished(job) && !job.cancel_requested && button("Cancel", outcome, cancel),
+    ),
     job.error && alert(job.error.message),
     card(
       null,
       facts({
         Job: job.id,
         Tenant: job.tenant,
-        Rank: job.rank,
         Submitted: moment(job.created),
         Attempts: job.attempts,
         Time: job.started && job.finished && duration((new Date(job.finished) - new Date(job.started)) / 1000),
         Progress: progress(job),
       }),
     ),
+    card(heading("Settings", note("The others are at their defaults.")), facts(settingsOf(job))),
     job.status === "succeeded" && live(() => get(`${path}/manifest`), (manifest) => results(job, manifest), () => true),
     card("Log", h("pre", {}, log || "Nothing has been logged.")),
   ];
-  return live(load, draw, ({ job }) => !unfinished(job));
+  const content = live(load, draw, ({ job }) => !unfinished(job));
+  return stack(outcome, content);
+}
+
+/** By their names in the API. */
+function settingsOf({ settings: { model, rank, output, ...others } }) {
+  const given = Object.entries({ rank, ...others, output }).filter(([, value]) => value != null);
+  return Object.fromEntries(given.map(([name, value]) => [name, [value].flat().join(", ")]));
 }
 
 function progress(job) {

@@ -2,9 +2,9 @@
 
 import { get } from "../api.js";
 import { h } from "../dom.js";
-import { bytes, count, layout, moment } from "../format.js";
+import { bytes, count, duration, layout, moment } from "../format.js";
 import { live } from "../live.js";
-import { alert, badge, card, facts, row, stack, table } from "../parts.js";
+import { alert, badge, card, facts, note, row, stack, table } from "../parts.js";
 
 export function poolsPage() {
   const none = h("p", { class: "empty" }, "No pool has been started. The operator starts one with pissa pools start.");
@@ -12,7 +12,7 @@ export function poolsPage() {
   return stack(h("h1", {}, "Pools"), live(() => get("pools"), draw));
 }
 
-function pool({ name, status, error, settings, adapter_bytes: used, ranks, paused, ...rest }) {
+function pool({ id, name, status, silent_seconds: silent, error, settings, adapter_bytes: used, ranks, paused, ...rest }) {
   const cells = {
     Rank: (each) => each.rank,
     Node: (each) => each.node,
@@ -20,19 +20,28 @@ function pool({ name, status, error, settings, adapter_bytes: used, ranks, pause
     "Host memory": (each) => bytes(each.host_bytes),
     "GPU memory": (each) => (each.gpu_bytes == null ? null : bytes(each.gpu_bytes)),
   };
-  return card(
-    row(h("h2", {}, name), badge(status)),
+  // A silent coordinator gives no figures, and zeros would be wrong.
+  const known = !silent || status === "ready";
+  const element = card(
+    row(h("h2", {}, name), badge(silent ? "not answering" : status)),
+    silent > 0 && alert(`The pool has not answered for ${duration(silent)}. It is frozen or in one long call. Its requests are kept.`),
+    status === "stopped" && note("The pool is stopped. Its requests are kept, and run once it starts."),
     error && alert(error.message),
     ...paused.map(({ tenant, until, reason }) => alert(`${tenant} is paused until ${moment(until)}. ${reason}`)),
     facts({
+      Pool: id,
       Layout: layout(rest.layout),
       Dtype: settings.dtype,
       "Queued requests": count(rest.queued_requests),
-      "Adapters on the device": `${bytes(used.device ?? 0)} of ${bytes(settings.device_bytes)}`,
-      "In host memory": `${bytes(used.host ?? 0)} of ${bytes(settings.host_bytes)}`,
-      "In storage": bytes(used.storage ?? 0),
-      Recoveries: rest.recoveries,
+      ...(known && {
+        "Adapters on the device": `${bytes(used.device ?? 0)} of ${bytes(settings.device_bytes)}`,
+        "In host memory": `${bytes(used.host ?? 0)} of ${bytes(settings.host_bytes)}`,
+        "In storage": bytes(used.storage ?? 0),
+        Recoveries: rest.recoveries,
+      }),
     }),
-    table(ranks, cells, "No ranks are running."),
+    known && table(ranks, cells, "No ranks are running."),
   );
+  element.dataset.key = id;
+  return element;
 }

@@ -1,9 +1,9 @@
 // What the singular values say about the choice of a rank.
 
 import { heatMap, lineChart } from "../charts.js";
-import { h, show } from "../dom.js";
+import { h, patch, show } from "../dom.js";
 import { percent } from "../format.js";
-import { card, columns, note, stack } from "../parts.js";
+import { card, columns, heading, note, stack } from "../parts.js";
 
 /** A projection's name without its layer. Experts count as one, and if they are `stacked`, so do gate and up. */
 function projectionOf({ name, expert }, stacked) {
@@ -24,7 +24,7 @@ function meanCurve(curves) {
 }
 
 const mapValues = (map, change) => new Map([...map].map(([name, value]) => [name, change(value)]));
-const heading = (title, control) => h("div", { class: "row spread" }, h("h2", {}, title), control);
+const mean = (numbers) => numbers.reduce((sum, each) => sum + each, 0) / numbers.length;
 
 export function spectra(matrices, stacked) {
   const projection = (matrix) => projectionOf(matrix, stacked);
@@ -38,35 +38,51 @@ export function spectra(matrices, stacked) {
     const chosen = matrices.filter((matrix) => picker.value === "" || layerOf(matrix) === Number(picker.value));
     const series = (curve) =>
       mapValues(Map.groupBy(chosen, projection), (group) => meanCurve(group.map(curve)).map((y, i) => [i + 1, y]));
-    show(values, lineChart("Singular values", "Component", series((matrix) => matrix.singular_values)));
-    show(captured, lineChart("Energy against rank", "Rank", series(energies), percent));
+    show(values, lineChart("Singular values", series((matrix) => matrix.singular_values), { across: "Component", up: "Singular value" }));
+    const percentages = (matrix) => energies(matrix).map((share) => 100 * share);
+    show(captured, lineChart("Energy against rank", series(percentages), { across: "Rank", up: "Share of the energy", unit: "%" }));
   }
 
   drawCurves();
   return [
     columns(card(heading("Singular values", picker), values), card(heading("Energy captured against rank"), captured)),
-    byLayer(mapValues(Map.groupBy(matrices, projection), (group) => Map.groupBy(group, layerOf))),
+    byLayer(matrices, mapValues(Map.groupBy(matrices, projection), (group) => Map.groupBy(group, layerOf))),
     stacked && note("Experts that share a factor are decomposed together, and the figures are those of each layer's stack."),
   ];
 }
 
-function byLayer(groups) {
+/** The mean over the matrices that have this rank, and apart from it that of those which end lower. */
+function summary(curves, rank) {
+  const byRank = Map.groupBy(curves, (curve) => Math.min(rank, curve.length));
+  const parts = [...byRank].sort(([a], [b]) => b - a).map(([reached, group]) => {
+    const share = percent(mean(group.map((curve) => curve[reached - 1])));
+    return reached === rank ? `Rank ${rank} holds ${share} on average.` : `Those that end at rank ${reached} hold ${share}.`;
+  });
+  return parts.join(" ");
+}
+
+function byLayer(matrices, groups) {
+  const each = matrices.map(energies);
   const curves = mapValues(groups, (layers) => mapValues(layers, (group) => meanCurve(group.map(energies))));
   const all = [...curves.values()].flatMap((layers) => [...layers.values()]);
   const [highest, largest] = [Math.max(...all.map((c) => c.length)), Math.max(...all.map((c) => c.at(-1)))];
   const [map, reading] = [stack(), h("output")];
-  const slider = h("input", { type: "range", min: 1, max: highest, value: highest, "aria-label": "Rank", input: draw });
+  const slider = h("input", { type: "range", min: 1, max: highest, value: highest, input: draw });
 
   function draw() {
-    const atRank = (curve) => curve[Math.min(slider.valueAsNumber, curve.length) - 1];
-    const mean = all.reduce((sum, curve) => sum + atRank(curve), 0) / all.length;
-    show(reading, `Rank ${slider.value} holds ${percent(mean)} on average`);
-    show(map, heatMap("Energy by layer", "Layer", mapValues(curves, (row) => mapValues(row, atRank)), largest, percent));
+    // Experts may have a rank of their own. Nothing is known beyond a matrix's rank, so its row says where it ends.
+    const rows = [...curves].map(([name, layers]) => {
+      const reached = Math.min(slider.valueAsNumber, ...[...layers.values()].map((curve) => curve.length));
+      return [reached < slider.valueAsNumber ? `${name} at rank ${reached}` : name, mapValues(layers, (curve) => curve[reached - 1])];
+    });
+    show(reading, summary(each, slider.valueAsNumber));
+    patch(map, heatMap("Energy by layer", "Layer", new Map(rows), largest, percent));
   }
 
   draw();
   return card(
-    heading("Energy captured by layer and projection", h("div", { class: "row" }, reading, slider)),
+    heading("Energy captured by layer and projection", h("label", { class: "row" }, "Rank", slider)),
+    reading,
     map,
     note(`Energy is the share of a matrix's squared Frobenius norm. The fullest colour is ${percent(largest)}.`),
   );

@@ -4,7 +4,7 @@ import { get } from "../api.js";
 import { h } from "../dom.js";
 import { bytes, count, duration } from "../format.js";
 import { live } from "../live.js";
-import { card, stack, table } from "../parts.js";
+import { card, note, row, stack, table } from "../parts.js";
 
 const CELLS = {
   Tenant: (usage) => usage.tenant,
@@ -14,10 +14,22 @@ const CELLS = {
   "Sampled tokens": (usage) => count(usage.sampled_tokens),
   "Init jobs": (usage) => count(usage.jobs),
   "Their time": (usage) => duration(usage.job_seconds),
-  Adapters: (usage) => count(usage.adapters),
-  Stored: (usage) => bytes(usage.stored_bytes),
+  "Adapters now": (usage) => count(usage.adapters),
+  "Stored now": (usage) => bytes(usage.stored_bytes),
 };
 
+function period({ since, until }) {
+  if (!since && !until) return "All work so far.";
+  return `Work from ${since ?? "the beginning"} through ${until ?? "today"}, by days in UTC.`;
+}
+
 export function usagePage() {
-  return stack(h("h1", {}, "Usage"), card(null, live(() => get("usage"), ({ tenants }) => table(tenants, CELLS))));
+  const day = () => h("input", { type: "date", max: "9999-12-31", change: () => content.refresh() });
+  const [since, until] = [day(), day()];
+  const load = async () => {
+    const days = { since: since.value || null, until: until.value || null };
+    return { days, ...(await get("usage", days)) };
+  };
+  const content = live(load, ({ days, tenants }) => [note(period(days)), table(tenants, CELLS)]);
+  return stack(h("h1", {}, "Usage"), card(null, row(h("label", {}, "First day", since), h("label", {}, "Last day", until)), content));
 }
