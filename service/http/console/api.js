@@ -50,6 +50,9 @@ export async function get(path, query = {}) {
   return (await send(`${path}?${new URLSearchParams(given)}`)).json();
 }
 
+/** For a `catch`: what is not there, or is not the caller's to see, becomes null. */
+export const nullIfMissing = (error) => (error.status === 404 ? null : Promise.reject(error));
+
 export const text = async (path) => (await send(path)).text();
 
 export async function post(path, body, more = {}) {

@@ -35,6 +35,12 @@ def test_a_new_tenant_sees_empty_pages_and_nothing_of_anothers(page, server, fin
     expect(page.locator("tbody td:first-child")).to_have_text([key.tenant])
     page.goto(f"{server.url}/#/jobs/{finished_job[0].id}")
     expect(page.get_by_role("alert")).to_contain_text("There is no job")
+    (owner := Client(server.url, finished_job[1])).share(finished_job[0], key.tenant)
+    try:
+        expect(page.get_by_role("img", name="Singular values")).to_be_visible()
+        expect(card(page, "Log")).to_have_count(0)
+    finally:
+        owner.unshare(finished_job[0], key.tenant)
     page.goto(f"{server.url}/#/constructor")
     expect(page.get_by_role("alert")).to_have_text("There is no such page.")
 

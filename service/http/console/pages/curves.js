@@ -1,6 +1,6 @@
 // Several adapters' curves in one pair of charts. The address holds the choice, so it can be kept or passed on.
 
-import { get } from "../api.js";
+import { get, nullIfMissing } from "../api.js";
 import { h } from "../dom.js";
 import { number } from "../format.js";
 import { live } from "../live.js";
@@ -13,8 +13,7 @@ export function curvesPage({ adapters = "", after }) {
 
   async function load() {
     const ids = [...chosen];
-    const unlessGone = (error) => (error.status === 404 ? null : Promise.reject(error));
-    const [page, ...found] = await Promise.all([get("adapters", { after }), ...ids.map((id) => read(id).catch(unlessGone))]);
+    const [page, ...found] = await Promise.all([get("adapters", { after }), ...ids.map((id) => read(id).catch(nullIfMissing))]);
     return { page, drawn: found.filter(Boolean), gone: ids.filter((_, index) => !found[index]) };
   }
 

@@ -1,6 +1,6 @@
 // The list of init jobs, and one job.
 
-import { get, post, text } from "../api.js";
+import { get, nullIfMissing, post, text } from "../api.js";
 import { h } from "../dom.js";
 import { bytes, count, duration, layout, moment, number, percent } from "../format.js";
 import { live } from "../live.js";
@@ -29,7 +29,8 @@ export function jobsPage({ after }) {
 export function jobPage(id) {
   const [path, outcome] = [`init-jobs/${id}`, stack()];
   const cancel = () => post(`${path}/cancel`).then(content.refresh);
-  const load = async () => ({ job: await get(path), log: await text(`${path}/logs`) });
+  // A job that another tenant has shared comes without its log.
+  const load = async () => ({ job: await get(path), log: await text(`${path}/logs`).catch(nullIfMissing) });
   const draw = ({ job, log }) => [
     h(
       "div",
@@ -51,7 +52,7 @@ export function jobPage(id) {
     ),
     card(heading("Settings", note("The others are at their defaults.")), facts(settingsOf(job))),
     job.status === "succeeded" && live(() => get(`${path}/manifest`), (manifest) => results(job, manifest), () => true),
-    card("Log", h("pre", {}, log || "Nothing has been logged.")),
+    log !== null && card("Log", h("pre", {}, log || "Nothing has been logged.")),
   ];
   const content = live(load, draw, ({ job }) => !unfinished(job));
   return stack(outcome, content);
