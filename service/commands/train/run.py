@@ -3,52 +3,92 @@
 import os
 import shutil
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from pissa_serve.clients.cli.sides import require_server_extra
-from pissa_serve.clients.errors import InvalidRequestError, ModelError, NotFoundError
+from pissa_serve.clients.errors import ConflictError, InvalidRequestError, ModelError, NotFoundError, PissaError
 from pissa_serve.clients.schemas.pools import PoolRequest
 from pissa_serve.clients.schemas.problems import validated
 from pissa_serve.clients.sdk.client import Client
-from pissa_serve.service.commands.train.corpus import Corpus, answer_tokens, digest, read_corpus
-from pissa_serve.service.commands.train.encoding import Encoder, load_tokenizer
+from pissa_serve.service.commands.train.corpus import Corpus, digest, read_corpus
 from pissa_serve.service.commands.train.loop import fit, open_adapter
+from pissa_serve.service.commands.train.preview import Preview, preview
 from pissa_serve.service.commands.train.private_server import private_server
 from pissa_serve.service.commands.train.run_folder import DIGESTS, Record, RunFolder, claim_folder
-from pissa_serve.service.commands.train.settings import DataSettings, Recipe
+from pissa_serve.service.commands.train.settings import DataSettings, Outputs, Recipe
+from pissa_serve.service.commands.train.tokens.encoding import Encoder
+from pissa_serve.service.commands.train.tokens.intake import Intake
+from pissa_serve.service.commands.train.tokens.tokenizer import load_generation, load_tokenizer
+from pissa_serve.service.commands.train.writer import Writer
 
 
-def run_training(
-    model: str,
-    output: Path,
-    data: DataSettings,
-    recipe: Recipe,
-    *,
-    server: str | None,
-    pool_options: dict[str, Any],
-    eval_every: int | None,
-) -> tuple[Record, bool]:
-    """The run's record, and whether this call finished it. Faults in the files are found before a server starts."""
+@dataclass(frozen=True)
+class Order:
+    """What the command was given, but for the output folder."""
+
+    model: str
+    data: DataSettings
+    recipe: Recipe
+    outputs: Outputs
+    server: str | None
+    pool_options: dict[str, Any]
+
+
+def preview_training(order: Order) -> Preview:
+    """Writes nothing and starts nothing, so it works on a machine that the model does not fit."""
     with ExitStack() as stack:
-        client = stack.enter_context(Client(server, cancel_on_interrupt=True)) if server else None
-        pool, vocab_size = _find_pool(client, model) if client else _plan_pool(model, pool_options, data.max_tokens)
+        client = stack.enter_context(Client(order.server)) if order.server else None
+        pool, vocab_size = _find_pool(client, order.model) if client else _plan_pool(order, must_fit=False)
+    encoder, corpus, intake = _prepare(order, pool, vocab_size, datetime.now())
+    return preview(encoder, corpus, intake, order.recipe)
+
+
+def run_training(order: Order, output: Path) -> tuple[Record, bool]:
+    """The run's record, and whether this call finished it. Faults in the files are found before a server starts."""
+    recipe, outputs = order.recipe, order.outputs
+    with ExitStack() as stack:
+        client = stack.enter_context(Client(order.server, cancel_on_interrupt=True)) if order.server else None
+        pool, vocab_size = _find_pool(client, order.model) if client else _plan_pool(order, must_fit=True)
         folder = stack.enter_context(claim_folder(output))
-        corpus = _prepare(data, recipe, pool, vocab_size, folder)
+        _check_outputs(folder, outputs)
+        encoder, corpus, intake = _prepare(order, pool, vocab_size, folder.record.started)
+        folder.agree(
+            pool.model_dump(include={"model", "revision", "dtype"})
+            | recipe.recorded
+            | dict(zip(DIGESTS, map(digest, (corpus.training, corpus.held_out)), strict=True))
+        )
+        print(preview(encoder, corpus, intake, recipe).summary, file=sys.stderr)
         if fresh := not folder.record.finished:
+            writer = Writer(folder, encoder, _generation(order.data, pool), bool(order.data.tokenizer))
+            folder.update(kept=folder.record.kept or outputs.keep)
             if client is None:
                 print("Starting the trainer...", file=sys.stderr)
                 client = stack.enter_context(private_server(folder.server_data, pool))
-            adapter = open_adapter(client, pool.name or model, recipe, folder)
-            fit(adapter, corpus, recipe, folder, eval_every)
-            adapter.export(output)
+            adapter = open_adapter(client, pool.name or order.model, recipe, folder)
+            if order.server:
+                print(f"Its curves are at {order.server.rstrip('/')}/#/adapters/{adapter.id}", file=sys.stderr)
+            fit(adapter, corpus, recipe, outputs, folder, writer)
+            writer.write_result(adapter, outputs.merged)
             folder.update(finished=True)
-        if client:
+        if client and not folder.record.kept:
             for used in client.list_adapters(name=folder.adapter_name):
                 client.adapter(used.id).delete()
     shutil.rmtree(folder.server_data, ignore_errors=True)
     return folder.record, fresh
+
+
+def _check_outputs(folder: RunFolder, outputs: Outputs) -> None:
+    """A run may change these as it goes on, until it is too late to honour them."""
+    record = folder.record
+    if record.export and outputs.merged != (record.export == "merged"):
+        held = "a merged model. Give --merged" if record.export == "merged" else "an adapter. Leave out --merged"
+        raise ConflictError(f"{folder.path} holds this run as {held}, or choose another --output.")
+    if record.finished and outputs.keep and not record.kept:
+        raise ConflictError(f"The run in {folder.path} has ended without --keep, and its adapter has left the server.")
 
 
 def _find_pool(client: Client, model: str) -> tuple[PoolRequest, int]:
@@ -62,7 +102,7 @@ def _find_pool(client: Client, model: str) -> tuple[PoolRequest, int]:
     raise NotFoundError(f"No pool of this server serves {model!r}. {served}")
 
 
-def _plan_pool(model: str, options: dict[str, Any], max_tokens: int | None) -> tuple[PoolRequest, int]:
+def _plan_pool(order: Order, must_fit: bool) -> tuple[PoolRequest, int]:
     require_server_extra("Without --server, pissa train")
     from pissa_serve.actors.launch.machine import check_local_fit
     from pissa_serve.service.base.memory.hardware import this_machine
@@ -70,38 +110,41 @@ def _plan_pool(model: str, options: dict[str, Any], max_tokens: int | None) -> t
     from pissa_serve.service.base.pool_plan import plan_pool
     from pissa_serve.service.hosting.embedded_ray import external_address
 
-    if external_address():
+    if must_fit and external_address():
         raise InvalidRequestError(
             "RAY_ADDRESS is set. To train on that cluster, run pissa serve there and give --server. Otherwise unset it."
         )
-    alone = {"mixing": False, "device_bytes": 2**50, "max_sequence_tokens": max_tokens}
-    plan = plan_pool(validated(PoolRequest, options | alone | {"model": model}))
-    check_local_fit(plan.facts.layout.ranks)
-    check_memory(plan, this_machine())
+    alone = {"mixing": False, "device_bytes": 2**50, "max_sequence_tokens": order.data.max_tokens}
+    plan = plan_pool(validated(PoolRequest, order.pool_options | alone | {"model": order.model}))
+    if must_fit:
+        check_local_fit(plan.facts.layout.ranks)
+        check_memory(plan, this_machine())
     return plan.settings, plan.facts.vocab_size
 
 
-def _prepare(data: DataSettings, recipe: Recipe, pool: PoolRequest, vocab_size: int, folder: RunFolder) -> Corpus:
+def _prepare(order: Order, pool: PoolRequest, vocab_size: int, today: datetime) -> tuple[Encoder, Corpus, Intake]:
+    data, recipe = order.data, order.recipe
     assert pool.max_sequence_tokens is not None
     if (max_tokens := data.max_tokens or pool.max_sequence_tokens) > pool.max_sequence_tokens:
         raise InvalidRequestError(f"--max-tokens is above the {pool.max_sequence_tokens:,} that this pool takes.")
     tokenizer = load_tokenizer(data.tokenizer, None) if data.tokenizer else load_tokenizer(pool.model, pool.revision)
-    encoder = Encoder(tokenizer, data.plain, folder.record.started)
-    corpus = read_corpus(data, encoder, max_tokens, recipe.seed)
+    encoder = Encoder(tokenizer, data.plain, today, data.allow_special_tokens)
+    corpus, intake = read_corpus(data, encoder, max_tokens, recipe.seed)
     highest = max(max(passage.tokens) for example in corpus.training + corpus.held_out for passage in example)
     if highest >= vocab_size:
         raise ModelError(f"The tokenizer gives the token {highest}, but the model's end at {vocab_size - 1}.")
     if recipe.warmup_steps >= (steps := corpus.steps_per_epoch(recipe) * recipe.epochs):
         raise InvalidRequestError(f"--warmup-steps must be below the run's {steps:,} steps.")
-    folder.agree(
-        pool.model_dump(include={"model", "revision", "dtype"})
-        | recipe.model_dump(mode="json")
-        | dict(zip(DIGESTS, map(digest, (corpus.training, corpus.held_out)), strict=True))
-    )
-    form = "the model's chat template" if encoder.templated else "plain text"
-    print(
-        f"{len(corpus.training):,} examples in {form}, with {answer_tokens(corpus.training):,} answer tokens; "
-        f"{len(corpus.held_out):,} held out; {steps:,} steps.",
-        file=sys.stderr,
-    )
-    return corpus
+    if recipe.beta and not corpus.preferences:
+        raise InvalidRequestError(f"--beta is for preference pairs, and {data.data} has none.")
+    return encoder, corpus, intake
+
+
+def _generation(data: DataSettings, pool: PoolRequest) -> dict[str, Any]:
+    """With --tokenizer, the model may lie where only the server can read it."""
+    if not data.tokenizer:
+        return load_generation(pool.model, pool.revision)
+    own = {}
+    with suppress(PissaError):
+        own = load_generation(pool.model, pool.revision)
+    return own or load_generation(data.tokenizer, None)

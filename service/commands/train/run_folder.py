@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from filelock import FileLock, Timeout
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from pissa_serve.clients.errors import ArtifactError, ConflictError, StorageError
 
@@ -20,13 +20,23 @@ DIGESTS = ("training data", "evaluation data")
 
 
 class Record(BaseModel):
-    version: Literal[1] = 1
+    version: Literal[2] = 2
     id: str = Field(default_factory=lambda: uuid.uuid4().hex)
     started: datetime = Field(default_factory=datetime.now)
     settings: dict[str, Any] = {}
     adapter: str | None = Field(None, description="Its id on the server. Until there is one, settings may change.")
-    evaluations: dict[int, float] = Field({}, description="Held-out loss per answer token, by step.")
+    evaluations: dict[int, float] = Field({}, description="Held-out loss per trained token or pair, by step.")
+    export: Literal["peft", "merged"] | None = Field(None, description="What the folder holds, or has begun to.")
+    kept: bool = Field(False, description="Whether the adapter stays on the server.")
     finished: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrate(cls, stored: Any) -> Any:
+        """Version 1 always exported a PEFT adapter, and kept none."""
+        if isinstance(stored, dict) and stored.get("version") == 1:
+            return stored | {"version": 2, "export": "peft" if stored.get("finished") else None}
+        return stored
 
 
 class RunFolder:
@@ -58,14 +68,15 @@ class RunFolder:
                 else f"{name} was {json.dumps(before.get(name))}, not {json.dumps(settings.get(name))}"
                 for name in changed
             )
-            raise ConflictError(
-                f"{self.path} holds another run: {differences}. Repeat its command, or choose another --output."
-            )
+            advice = "Repeat its command, or choose another --output."
+            if set(changed) <= set(DIGESTS):
+                advice += " If an earlier release began it and did not read a column, give --ignore-column."
+            raise ConflictError(f"{self.path} holds another run: {differences}. {advice}")
 
     def update(self, **values: Any) -> None:
         self.record = self.record.model_copy(update=values)
         unfinished = self.path / f".{RECORD}.partial"
-        with _writing(self.path):
+        with writing(self.path):
             with unfinished.open("w", encoding="utf-8") as file:
                 print(self.record.model_dump_json(indent=2), file=file, flush=True)
                 os.fsync(file.fileno())
@@ -76,7 +87,7 @@ class RunFolder:
 def claim_folder(path: Path) -> Iterator[RunFolder]:
     """Hold a folder that is new or a run's. The kernel lets go when the process ends, however it does."""
     with ExitStack() as stack:
-        with _writing(path):
+        with writing(path):
             path.mkdir(parents=True, exist_ok=True)
             names = {entry.name for entry in path.iterdir()}
             if RECORD not in names and any(name == SERVER or not name.startswith(".") for name in names):
@@ -90,7 +101,7 @@ def claim_folder(path: Path) -> Iterator[RunFolder]:
 
 
 @contextmanager
-def _writing(path: Path) -> Iterator[None]:
+def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -1,0 +1,1 @@
+"""From what DATA names to examples: its files, their rows, and what each row means."""

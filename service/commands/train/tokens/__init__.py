@@ -1,0 +1,1 @@
+"""From examples to tokens, with those marked that are trained."""
