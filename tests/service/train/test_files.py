@@ -112,6 +112,8 @@ def test_parquet_has_no_keys_that_its_rows_did_not(read):
         ("a.txt", GOOD.replace(b", ", b",\n") + GOOD.replace(b"}", b"},"), [("line 1", ROW), ("line 3", ROW)]),
         ("a.csv", (b"\xef\xbb\xbf" + TABLE + b",\n\n") * 2, [("line 2", ROW), ("line 6", ROW)]),
         ("a.csv", b"sep=;\nRivers, 2020\n\nprompt;answer\na;b", [("line 5", ROW)]),
+        ("a.csv", b'prompt, answer\n"a", "b"\na, b', [("line 2", ROW), ("line 3", ROW)]),
+        ("a.tsv", b"text\na, b", [("line 2", {"text": "a, b"})]),
         ("a.csv", b",prompt, answer \n0,a,b,\n", [("line 2", {"column 1": "0"} | ROW)]),
         ("a.csv", b'q;a\n"1\n2";NA\n007', [("line 2", {"q": "1\n2", "a": "NA"}), ("line 4", {"q": "007"})]),
         ("a.txt", b"One,\ntwo.\n \n\nThree.\n", [("line 1", {"text": "One,\ntwo."}), ("line 5", {"text": "Three."})]),

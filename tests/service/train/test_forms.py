@@ -91,6 +91,7 @@ def test_anything_is_read_or_refused(usual, fields):
         (chat(USER | {"content": [{"type": "text", "text": "a", "image": None}]}, ASSISTANT), {}, PLAIN),
         ({"instruction": "a", "input": None, "output": "b", "text": "all of it"}, {}, PLAIN),
         ({"input": "a", "output": "b"}, {}, PLAIN),
+        (chat(USER, ASSISTANT, USER, response="b"), {}, SECOND_ONLY),
         ({"instruction": "1", "input": "2", "output": "b"}, {}, (Message("user", "1\n\n2"), PLAIN[1])),
         ({"instruction": "1", "context": "2", "response": "b"}, {}, (Message("user", "1\n\n2"), PLAIN[1])),
         ({"Chosen": [USER, ASSISTANT], "rejected": 1, "messages": 3}, {"messages_column": "chosen"}, PLAIN),

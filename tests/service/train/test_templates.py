@@ -96,6 +96,7 @@ def test_tool_calls_are_masked_as_transformers_masks_them(name):
         ("smollm2", REASONED[0], "<think>\nIn Italy.\n</think>\n\nThe Po.<|im_end|>"),
         # It opens another answer at the end, asked or not.
         ("llama3_1_v2", ANSWER, "The Po.<|eot_id|>"),
+        ("llama3", ANSWER | {"content": ">"}, "><|eot_id|>"),
         ("mistral", ANSWER, " The Po.</s>"),
     ],
 )

@@ -90,9 +90,10 @@ def _text_rows(name: str, text: io.TextIOWrapper, suffix: str, columns: Collecti
     if "\0" in head[:4] or head[257:262] == "ustar":
         raise InvalidRequestError(f"{name} is not UTF-8 text. Save it as UTF-8, or unpack it if it is an archive.")
     if suffix in TABLES:
-        return table_rows(name, lines_of(name, head, text), find_header(head, columns) or first_line(head))
+        header = find_header(head, columns, "," if suffix == ".csv" else "\t", at_least=1)
+        return table_rows(name, lines_of(name, head, text), header or first_line(head))
     if suffix not in JSON and not head.lstrip().startswith(("{", "[")):
-        if header := find_header(head, columns, at_least=2):  # spreadsheets save TSV as .txt
+        if header := find_header(head, columns, "\t", at_least=2):  # spreadsheets save TSV as .txt
             return table_rows(name, lines_of(name, head, text), header)
         if suffix in TEXTS:
             return paragraph_rows(name, lines_of(name, head, text))

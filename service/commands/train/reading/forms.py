@@ -70,8 +70,7 @@ class Forms:
         if not answer_is_named and row.has(*_flat(self._chosen + self._rejected)):
             return self._preference(row)
         if self._is_chat(row):
-            turns = _take(row, self._chats, "--messages-column")
-            return _chat(row, read_messages(row, turns, "the chat", trained=True))
+            return _chat(row, self._messages(row))
         named = self._prompt_parts or answer_is_named
         if not named and row.lists("text") and not row.has(*_flat(self._prompts + self._answers)):
             return RawText(row.text("text"))
@@ -89,6 +88,15 @@ class Forms:
         if self._columns.messages_column or row.has(*_flat(self._chats)):
             return True
         return row.lists(*_flat(self._chats)) and not row.has(*_flat(self._prompts + self._texts))
+
+    def _messages(self, row: Fields) -> list[Message]:
+        """A chat that ends with the user's turn is the prompt for an answer beside it."""
+        turns = _take(row, self._chats, "--messages-column")
+        messages = read_messages(row, turns, "the chat", trained=True)
+        if messages[-1].role != "user" or not row.has(*_flat(_ANSWERS)):
+            return messages
+        answer = _answer(row, _take(row, _ANSWERS, ""), "the answer")
+        return read_messages(row, turns, "the chat", trained=False) + answer
 
     def _prompt(self, row: Fields) -> tuple[list[Message], bool]:
         """Its messages, and whether it was text."""

@@ -80,9 +80,8 @@ def _row(file: str, place: str, text: str, start: int) -> tuple[dict[str, Any], 
     except json.JSONDecodeError as error:
         unclosed = error.msg.startswith("Unterminated")
         check_text(file, place, text[start : len(text) if unclosed else error.pos + 1])
-        below = text.count("\n", start, error.pos)
-        where = f"{below} below it" if below else f"character {error.pos - start + 1}"
-        cause = f"not JSON ({error.msg}: {'the line ' * bool(below)}{where}). Each row must be one whole object."
+        near = text[max(start, error.pos - 20) : error.pos + 20]
+        cause = f"not JSON ({error.msg}, near {near!r}). Each row must be one whole object, without comments."
         raise fault_at(file, place, cause) from None
     except InvalidRequestError as error:
         raise fault_at(file, place, error) from None

@@ -23,6 +23,8 @@ MAX_TITLE_LINES = 20
 class Header(NamedTuple):
     line: int
     separator: str
+    spaced: bool
+    """Whether a space follows each separator, as people type them. It is then no part of a cell."""
 
 
 def lines_of(file: str, head: str, stream: TextIO) -> Iterator[str]:
@@ -35,23 +37,30 @@ def lines_of(file: str, head: str, stream: TextIO) -> Iterator[str]:
         yield line.lstrip("\ufeff")
 
 
-def find_header(head: str, names: Collection[str], at_least: int = 1) -> Header | None:
+def find_header(head: str, names: Collection[str], usual: str, at_least: int) -> Header | None:
     """The first line that names so many of the columns that are read. A sheet may have a title above it."""
-    csv.field_size_limit(MAX_ROW_CHARACTERS)
-    for number, line in enumerate(head.lstrip("\ufeff").split("\n")[:MAX_TITLE_LINES], 1):
-        cells = {separator: next(csv.reader([line], delimiter=separator), []) for separator in SEPARATORS}
-        known = {separator: sum(column_key(cell) in names for cell in cells[separator]) for separator in SEPARATORS}
-        # Further down, one known word is more likely a cell of data.
-        needed = at_least if not "".join(head.split("\n", number)[: number - 1]).strip() else 2
+    needed = at_least
+    for number, line in enumerate(head.split("\n")[:MAX_TITLE_LINES], 1):
+        known = {each: sum(column_key(cell) in names for cell in _cells(line, each)) for each in usual + SEPARATORS}
         if max(known.values()) >= needed:
-            return Header(number, max(SEPARATORS, key=known.__getitem__))
+            return _header(number, line, max(known, key=known.__getitem__))
+        if line.strip():
+            needed = 2  # further down, one known word is more likely a cell of data
     return None
 
 
 def first_line(head: str) -> Header:
     """As the header of a table whose columns are all unknown, so that the refusal can list them."""
     number, line = next(((n, line) for n, line in enumerate(head.split("\n"), 1) if line.strip()), (1, ""))
-    return Header(number, max(SEPARATORS, key=line.count))
+    return _header(number, line, max(SEPARATORS, key=line.count))
+
+
+def _header(number: int, line: str, separator: str) -> Header:
+    return Header(number, separator, 0 < line.count(separator) == line.count(f"{separator} "))
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    return [cell.strip(' "') for cell in line.split(separator)]
 
 
 def table_rows(file: str, lines: Iterator[str], header: Header) -> Iterator[Row]:
@@ -72,7 +81,9 @@ def table_rows(file: str, lines: Iterator[str], header: Header) -> Iterator[Row]
 
 def _records(file: str, lines: Iterator[str], header: Header) -> Iterator[tuple[str, list[str]]]:
     """Those that are not blank, each with the line on which it begins."""
-    reader, line = csv.reader(lines, delimiter=header.separator, strict=True), header.line
+    csv.field_size_limit(MAX_ROW_CHARACTERS)
+    reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=header.spaced, strict=True)
+    line = header.line
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells):

@@ -82,7 +82,8 @@ class Answers:
 
     def _ended(self, chat: Chat, history: Sequence[Message], message: Message, answer: str) -> str:
         """Up to the token at which generation is to stop. The model stops before the line break after it."""
-        own_ending = message.content.strip() and answer.rstrip().endswith(message.content.strip())
+        said = message.content.strip()
+        own_ending = said.endswith(self.controls) and answer.rstrip().endswith(said)  # not the template's
         if answer.rstrip().endswith((self.eos or ()) if own_ending else self.controls):
             return answer.rstrip()
         if ending := self._next_turns_opening(chat, history, message):
