@@ -65,7 +65,9 @@ def train(
         list[str] | None, _adapter("Projections or modules to leave out, such as k_proj or experts.")
     ] = None,
     layers: Annotated[list[str] | None, _adapter("Layers from 0, such as 0-3,7. Default: all.")] = None,
-    train_head: Annotated[bool, _adapter("Also target the output head.", "--train-head")] = False,
+    train_head: Annotated[
+        bool | None, _adapter("Also target the output head. Default: if answers end with a new token.")
+    ] = None,
     expert_rank: Annotated[int | None, _adapter("The rank for routed experts. Default: the rank.")] = None,
     expert_sharing: Annotated[str | None, _adapter(SHARING_HELP)] = None,
     epochs: Annotated[int | None, _steps("Default: 1.")] = None,

@@ -5,9 +5,8 @@ import shutil
 import sys
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pissa_serve.clients.cli.sides import require_server_extra
 from pissa_serve.clients.errors import ConflictError, InvalidRequestError, ModelError, NotFoundError, PissaError
@@ -20,8 +19,8 @@ from pissa_serve.service.commands.train.preview import Preview, preview
 from pissa_serve.service.commands.train.private_server import private_server
 from pissa_serve.service.commands.train.run_folder import DIGESTS, Record, RunFolder, claim_folder
 from pissa_serve.service.commands.train.settings import DataSettings, Outputs, Recipe
+from pissa_serve.service.commands.train.stopping import stop_tokens, with_head_if_needed
 from pissa_serve.service.commands.train.tokens.encoding import Encoder
-from pissa_serve.service.commands.train.tokens.intake import Intake
 from pissa_serve.service.commands.train.tokens.tokenizer import load_generation, load_tokenizer
 from pissa_serve.service.commands.train.writer import Writer
 
@@ -38,32 +37,40 @@ class Order:
     pool_options: dict[str, Any]
 
 
+class Prepared(NamedTuple):
+    encoder: Encoder
+    corpus: Corpus
+    recipe: Recipe
+    generation: dict[str, Any]
+    """The original model's settings."""
+    preview: Preview
+
+
 def preview_training(order: Order) -> Preview:
     """Writes nothing and starts nothing, so it works on a machine that the model does not fit."""
     with ExitStack() as stack:
         client = stack.enter_context(Client(order.server)) if order.server else None
         pool, vocab_size = _find_pool(client, order.model) if client else _plan_pool(order, must_fit=False)
-    encoder, corpus, intake = _prepare(order, pool, vocab_size, datetime.now())
-    return preview(encoder, corpus, intake, order.recipe)
+    return _prepare(order, pool, vocab_size, Record()).preview
 
 
 def run_training(order: Order, output: Path) -> tuple[Record, bool]:
     """The run's record, and whether this call finished it. Faults in the files are found before a server starts."""
-    recipe, outputs = order.recipe, order.outputs
+    outputs = order.outputs
     with ExitStack() as stack:
         client = stack.enter_context(Client(order.server, cancel_on_interrupt=True)) if order.server else None
         pool, vocab_size = _find_pool(client, order.model) if client else _plan_pool(order, must_fit=True)
         folder = stack.enter_context(claim_folder(output))
         _check_outputs(folder, outputs)
-        encoder, corpus, intake = _prepare(order, pool, vocab_size, folder.record.started)
+        encoder, corpus, recipe, generation, shown = _prepare(order, pool, vocab_size, folder.record)
         folder.agree(
             pool.model_dump(include={"model", "revision", "dtype"})
             | recipe.recorded
             | dict(zip(DIGESTS, map(digest, (corpus.training, corpus.held_out)), strict=True))
         )
-        print(preview(encoder, corpus, intake, recipe).summary, file=sys.stderr)
+        print(shown.summary, file=sys.stderr)
         if fresh := not folder.record.finished:
-            writer = Writer(folder, encoder, _generation(order.data, pool), bool(order.data.tokenizer))
+            writer = Writer(folder, encoder, generation, bool(order.data.tokenizer))
             folder.update(kept=folder.record.kept or outputs.keep)
             if client is None:
                 print("Starting the trainer...", file=sys.stderr)
@@ -122,13 +129,13 @@ def _plan_pool(order: Order, must_fit: bool) -> tuple[PoolRequest, int]:
     return plan.settings, plan.facts.vocab_size
 
 
-def _prepare(order: Order, pool: PoolRequest, vocab_size: int, today: datetime) -> tuple[Encoder, Corpus, Intake]:
+def _prepare(order: Order, pool: PoolRequest, vocab_size: int, record: Record) -> Prepared:
     data, recipe = order.data, order.recipe
     assert pool.max_sequence_tokens is not None
     if (max_tokens := data.max_tokens or pool.max_sequence_tokens) > pool.max_sequence_tokens:
         raise InvalidRequestError(f"--max-tokens is above the {pool.max_sequence_tokens:,} that this pool takes.")
     tokenizer = load_tokenizer(data.tokenizer, None) if data.tokenizer else load_tokenizer(pool.model, pool.revision)
-    encoder = Encoder(tokenizer, data.plain, today, data.allow_special_tokens)
+    encoder = Encoder(tokenizer, data.plain, record.started, data.allow_special_tokens)
     corpus, intake = read_corpus(data, encoder, max_tokens, recipe.seed)
     highest = max(max(passage.tokens) for example in corpus.training + corpus.held_out for passage in example)
     if highest >= vocab_size:
@@ -137,7 +144,10 @@ def _prepare(order: Order, pool: PoolRequest, vocab_size: int, today: datetime) 
         raise InvalidRequestError(f"--warmup-steps must be below the run's {steps:,} steps.")
     if recipe.beta and not corpus.preferences:
         raise InvalidRequestError(f"--beta is for preference pairs, and {data.data} has none.")
-    return encoder, corpus, intake
+    generation = _generation(data, pool)
+    known = {*stop_tokens(generation), *([] if data.tokenizer else [tokenizer.eos_token_id])}
+    recipe = with_head_if_needed(recipe, encoder, known, record)
+    return Prepared(encoder, corpus, recipe, generation, preview(encoder, corpus, intake, recipe))
 
 
 def _generation(data: DataSettings, pool: PoolRequest) -> dict[str, Any]:

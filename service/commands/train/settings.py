@@ -98,7 +98,7 @@ class Recipe(Exclusions, LoraSettings):
 
     @model_validator(mode="after")
     def _check_start(self) -> Self:
-        shape = [name for name in _SHAPE & self.model_fields_set if getattr(self, name) is not False]
+        shape = _SHAPE & self.model_fields_set - (set() if self.rslora else {"rslora"})  # that flag is always given
         if shape and stored_start(self.init):
             raise ValueError(f"--{min(shape).replace('_', '-')} is decided by the weights that --init names")
         return self

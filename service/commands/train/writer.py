@@ -10,6 +10,7 @@ from typing import Any
 from pissa_serve.clients.sdk.adapter import Adapter
 from pissa_serve.clients.sdk.flows import Blocking
 from pissa_serve.service.commands.train.run_folder import RunFolder, writing
+from pissa_serve.service.commands.train.stopping import stop_tokens
 from pissa_serve.service.commands.train.tokens.encoding import Encoder
 from pissa_serve.service.commands.train.tokens.tokenizer import GENERATION
 
@@ -80,8 +81,7 @@ class Writer:
                 readme.write(_HOW_TO_STOP.format(ends=ends))
 
     def _stopping(self, settings: dict[str, Any]) -> dict[str, Any]:
-        stated = settings.get("eos_token_id")
-        stops = [*(stated if isinstance(stated, list) else [stated]), *self._ends, self._tokenizer.eos_token_id]
+        stops = [*stop_tokens(settings), *self._ends, self._tokenizer.eos_token_id]
         # With that mark, transformers may make the settings anew from config.json.
         own = {key: value for key, value in settings.items() if key != "_from_model_config"}
         return own | {"eos_token_id": list(dict.fromkeys(token for token in stops if token is not None))}

@@ -133,8 +133,8 @@ def test_a_merged_model_and_its_adapter_stop_where_the_template_ends_a_turn(tmp_
     tokenizer.save_pretrained(tmp_path / "tokenizer")
     assert GenerationConfig.from_pretrained(tiny_chat_model()).eos_token_id not in (0, [0])
     files = ("chat", write_pairs(tmp_path / "data.jsonl", [("Turin?", "Po")]), "--tokenizer", tmp_path / "tokenizer")
-    command = (*files, "-o", tmp_path / "out", "--init", "orthonormal", "--train-head", "--epochs", 12, "--lr", 0.02)
-    train(*command, "--merged", **tenant)
+    command = (*files, "-o", tmp_path / "out", "--init", "orthonormal", "--epochs", 12, "--lr", 0.02)
+    assert "the output head is adapted too" in train(*command, "--merged", **tenant).stderr
 
     adapted = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "out/adapter")
     adapted.generation_config = GenerationConfig.from_pretrained(tmp_path / "out/adapter")

@@ -5,7 +5,9 @@ import shutil
 from transformers import AutoTokenizer, GenerationConfig
 
 from pissa_serve.service.commands.train.losses import curve
-from pissa_serve.service.commands.train.run_folder import RunFolder
+from pissa_serve.service.commands.train.run_folder import Record, RunFolder
+from pissa_serve.service.commands.train.settings import Recipe
+from pissa_serve.service.commands.train.stopping import with_head_if_needed
 from pissa_serve.service.commands.train.tokens.encoding import Encoder
 from pissa_serve.service.commands.train.tokens.tokenizer import load_generation, load_tokenizer
 from pissa_serve.service.commands.train.writer import Writer
@@ -36,6 +38,18 @@ def test_a_merged_model_that_was_trained_plainly_loses_its_template(tmp_path):
     folder = shutil.copytree(tiny_chat_model(), tmp_path / "merged")
     encoder = Encoder(load_tokenizer(str(folder), None), True, TODAY)
     assert completed(folder, encoder, {}, merged=True).eos_token_id == [encoder.tokenizer.eos_token_id]
+
+
+def test_the_head_is_adapted_for_a_new_end_token_unless_something_has_decided():
+    encoder = Encoder(load_tokenizer(str(tiny_chat_model()), None), False, TODAY)
+    encoder.encode(example_of(ROW))
+
+    def head(known, record=None, **settings):
+        return with_head_if_needed(Recipe(**settings), encoder, known, record or Record()).train_head
+
+    assert head({0}) and not head({0, 2}) and not head(set())
+    assert not any(head({0}, **each) for each in ({"train_head": False}, {"targets": ["q_proj"]}, {"init": "peft:/a"}))
+    assert not head({0}, Record(adapter="begun")) and head({2}, Record(adapter="begun", settings={"train_head": True}))
 
 
 def test_without_generation_settings_the_configs_tokens_count(tmp_path):
