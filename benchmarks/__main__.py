@@ -22,7 +22,6 @@ BENCHMARKS = {
     "producer_memory": ["producer_memory"],
     "precision": ["precision"],
     "qpissa": ["qpissa"],
-    "recognition": ["recognition"],
     "training": ["training"],
     "moe_training": ["moe_training"],
     "prefixes": ["prefixes"],
@@ -39,7 +38,7 @@ BENCHMARKS = {
     "reinforcement": ["reinforcement"],
     "shared_experts": ["shared_experts"],
 }
-NEED_GSM8K = ("finetuning", "shared_experts", "recognition")
+NEED_GSM8K = ("finetuning", "shared_experts")
 PLOTTED = ("finetuning", "reinforcement")
 
 
