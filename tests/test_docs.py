@@ -37,13 +37,14 @@ def test_the_python_examples_run(server, tmp_path, monkeypatch):
         monkeypatch.setenv(name, server.url)
     for name in ("PISSA_API_KEY", "TINKER_API_KEY"):
         monkeypatch.setenv(name, server.key)
-    for code in [with_tiny_model(code) for page in PAGES for code in blocks(page, "python")]:
+    names = {page: {} for page in PAGES}  # an example may go on from an earlier one on its page
+    for page, code in [(page, with_tiny_model(code)) for page in PAGES for code in blocks(page, "python")]:
         if "init_process_group" in code:
             (tmp_path / "rank.py").write_text(code.replace("out/smol", "out/without-ray"))
             ranks = {"RANK": 0, "WORLD_SIZE": 1, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 0}
             subprocess.run([sys.executable, "rank.py"], env=environment(**ranks), check=True)
         else:
-            exec(code.replace("http://127.0.0.1:8000", server.url), {})
+            exec(code.replace("http://127.0.0.1:8000", server.url), names[page])
     made = {str(path.parent.relative_to(tmp_path)) for path in tmp_path.rglob("adapter_config.json")}
     assert made == {"out/my-adapter", "my-adapter", "out/smol/adapter", "out/without-ray/adapter"}
 

@@ -23,7 +23,8 @@ def schemas(base=Schema):
 
 
 def arrays_in(node):
-    if isinstance(node, dict) and node.get("type") == "array":
+    """But for pairs, whose length is part of their type."""
+    if isinstance(node, dict) and node.get("type") == "array" and "prefixItems" not in node:
         yield node
     for child in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
         yield from arrays_in(child)
@@ -77,7 +78,8 @@ def test_every_route_refuses_a_flood_in_each_of_its_fields(server):
         ):
             own_key = None if path in ("/v1/keys", "/v1/pools") else key
             answer = server.request("POST", path, own_key, headers, content=f'{{"{name}": {flood}}}')
-            assert answer.status_code == 422 and len(answer.content) < 2000, (path, name)
+            status = 400 if path.endswith("completions") else 422  # as OpenAI answers
+            assert answer.status_code == status and len(answer.content) < 2000, (path, name)
             tried += 1
     assert tried > 100
     answer = server.request("POST", "/v1/samples", key, headers, content=json.dumps({"stop": [[]] * 3 * MANY}))

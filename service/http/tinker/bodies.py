@@ -183,8 +183,9 @@ class SamplingParams(Schema):
     top_p: float = 1.0
 
 
-Numbers = Annotated[Listed[Annotated[int, Field(ge=-1, lt=2**31)]], at_most(4 * MAX_TARGETS)]
-Indices = Annotated[Numbers, at_most(MAX_TARGETS)]
+Number = Annotated[int, Field(ge=-1, lt=2**31)]
+Numbers = Annotated[Listed[Number], Field(max_length=4 * MAX_TARGETS), at_most(4 * MAX_TARGETS)]
+Indices = Annotated[Listed[Number], Field(max_length=MAX_TARGETS), at_most(MAX_TARGETS)]
 
 
 class TargetTensor(Schema):
