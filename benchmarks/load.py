@@ -23,7 +23,7 @@ from tests.actors.training.pool import batch
 from tests.pissa_server import Server
 from tests.tiny_models import tiny_model
 
-SMALL, LARGE = batch(0, (32,)), batch(0, (256,)) * 64
+SMALL, LARGE = batch(0, (32,)), batch(0, (256,) * 64)
 statuses: Counter[int] = Counter()
 
 

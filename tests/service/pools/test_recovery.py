@@ -93,7 +93,7 @@ def test_a_request_that_hangs_and_then_kills_the_ranks_is_failed_alone(victim, c
     adapter, twin = (client.create_adapter(tiny_model("llama"), rank=4) for _ in range(2))
     for each in (adapter, twin):
         each.forward_backward(batch(0)).result()
-    poison, after, strikes = adapter.forward_backward(batch(1, (256,)) * 2000), adapter.optim_step(**dict(ADAM)), []
+    poison, after, strikes = adapter.forward_backward(batch(1, (256,) * 2000)), adapter.optim_step(**dict(ADAM)), []
     checkpoints = victim.server.data_dir / "store" / "tenants" / adapter.info().tenant / "checkpoints"
     save = adapter.save()
     (leftover := checkpoints / save.id.replace("request", "checkpoint") / "half-written").parent.mkdir(parents=True)
@@ -243,7 +243,7 @@ def test_quotas_refuse_quickly_and_bind_only_their_tenant(victim):
     with pytest.raises(QuotaError, match="3 adapters"):
         client.create_adapter(model, rank=1)
     with pytest.raises(TooLargeError, match="may queue 600,000"):
-        adapters[0].forward(batch(0, (256,)) * 2400)
+        adapters[0].forward(batch(0, (256,) * 2400))
     with server.records() as session:
         reserved = stored_bytes(session, adapters[0].info().tenant)
 
