@@ -68,7 +68,7 @@ def test_damaged_missing_and_mismatched_tensors_are_refused(saved):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "Upgrade"),
+        ({"version": 3}, "Upgrade"),
         ({"step": -1}, "step"),
         ({"kinds": ["weight", "exp_avg", "start"]}, "both moments"),
         ({"init": "lora"}, "starting factors"),
