@@ -38,7 +38,8 @@ def test_the_python_examples_run(server, tmp_path, monkeypatch):
     for name in ("PISSA_API_KEY", "TINKER_API_KEY"):
         monkeypatch.setenv(name, server.key)
     names = {page: {} for page in PAGES}  # an example may go on from an earlier one on its page
-    for page, code in [(page, with_tiny_model(code)) for page in PAGES for code in blocks(page, "python")]:
+    examples = [(page, with_tiny_model(code)) for page in PAGES for code in blocks(page, "python")]
+    for page, code in examples:
         if "init_process_group" in code:
             (tmp_path / "rank.py").write_text(code.replace("out/smol", "out/without-ray"))
             ranks = {"RANK": 0, "WORLD_SIZE": 1, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 0}
