@@ -29,13 +29,11 @@ def locate(settings: Settings, database: Database, principal: Principal, origin:
         if job and job.files is None:
             raise ConflictError(f"Job {job.id} has no checkpoint: its status is {job.status}.")
         row = _record(session, principal, location, origin) if location else None
-
-    def checked(path: str, owner: str, root: str) -> str:
-        readable = access.readable_part(located(settings, path), owner, root)
-        return path if is_own(path) else recorded(settings, real(readable))
-
-    start = checked(f"{job.request['output']}/checkpoint", job.tenant, job.place) if job else None
+    start = None
     if job:
+        path = f"{job.request['output']}/checkpoint"
+        readable = access.readable_part(located(settings, path), job.tenant, job.place)
+        start = path if is_own(path) else recorded(settings, real(readable))
         check_not_replaced(job, open_store(located(settings, job.request["output"])))
     if location is None:
         return Source(location=start, optimizer=origin.optimizer) if start else Source()

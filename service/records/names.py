@@ -26,7 +26,7 @@ def adapter_id(session: Session, principal: Principal, text: str) -> str:
 
 def checkpoints_named(session: Session, principal: Principal, text: str) -> Sequence[CheckpointRow]:
     """All that `ADAPTER@NAME` could mean, newest first. Either part may have an @ of its own."""
-    if not _may_be_name(text):
+    if "@" not in text or not _may_be_name(text):
         return []
     rules = []
     for at in [place for place, letter in enumerate(text[: MAX_NAME + 1]) if letter == "@"]:
