@@ -1,5 +1,7 @@
 """Finds the stored weights that a request names, if the principal may read them."""
 
+import os
+
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
@@ -51,7 +53,7 @@ def _record(session: Session, principal: Principal, text: str, origin: Origin) -
             raise ConflictError(f"The upload {upload.id} has not been finished.")
         return upload
     if not names.is_id(text := names.checkpoint_id(session, principal, text), "checkpoint"):
-        if "@" in text and "/" not in text:
+        if "@" in text and "/" not in text and not os.path.lexists(text):  # else a folder beside the server
             raise NotFoundError(f"There is no checkpoint {text[:100]!r}.")
         return None
     row = kept_checkpoint(session, principal, text)
