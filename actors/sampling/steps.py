@@ -109,7 +109,7 @@ class Stepper:
         if hidden is not None and by_row:
             owners, rows = self.owners.of_rows(counts, self.stage.groups.device), hidden[self._put(list(by_row))]
             outputs = [score_chosen(self.stage, rows, owners, self.owners.adapt, list(by_row.values()))]
-        by_replica = [[g for g in asking if g.replica == replica] for replica in range(self.stage.groups.dp.size())]
+        by_replica = self._by_replica(asking)
         values = iter(self._share(outputs, [sum(len(g.piece_targets) for g in each) for each in by_replica]))
         for generation in itertools.chain(*by_replica):
             generation.target_logprobs |= {target: next(values) for target in generation.piece_targets}
@@ -125,7 +125,7 @@ class Stepper:
             outputs.append(self._prompt_scores(hidden, scored, of_prompts))
         if hidden is not None and (complete := {g: rows for g, rows in pieces.items() if g in starting}):
             outputs.append(self._first_tokens(hidden, complete, of_samples))
-        by_replica = [[g for g in fresh if g.replica == replica] for replica in range(self.stage.groups.dp.size())]
+        by_replica = self._by_replica(fresh)
         sizes = [
             sum(scores.get(g, 0) * row_size(of_prompts) + starting.get(g, 0) * row_size(of_samples) for g in each)
             for each in by_replica
@@ -138,6 +138,9 @@ class Stepper:
             for generation in (each for each in generations if each in starting):
                 for sample in generation.samples:
                     generation.take(sample, *read_row(values, of_samples, generation.request.top_logprobs))
+
+    def _by_replica(self, generations: Sequence[Generation]) -> list[list[Generation]]:
+        return [[g for g in generations if g.replica == replica] for replica in range(self.stage.groups.dp.size())]
 
     def _choices(self, rows: Sequence[Row]) -> Choices:
         drawn = []
