@@ -143,3 +143,17 @@ def test_a_developer_is_the_system_unless_the_template_knows_the_role():
 def test_what_a_template_would_drop_is_refused(name, turns, tools, cause):
     with pytest.raises(InvalidRequestError, match=cause):
         answers(name, *turns, tools=tools)
+
+
+def test_an_answer_keeps_its_channel_when_the_template_drops_the_reasoning_of_earlier_calls():
+    start = [ASKED, CALLING | {"thinking": "Look it up."}, REPLY]
+    for answer in (ANSWER, REASONED[0]):
+        assert answers("gptoss", *start, answer, tools=TOOLS)[1:] == answers("gptoss", ASKED, answer)
+
+
+def test_reasoning_is_trained_once():
+    tagged, repeated = ANSWER | {"reasoning": "<think>\nIn Italy.\n</think>"}, REASONED[1] | {"reasoning": "In Italy."}
+    for name in ("qwen3", "smollm2"):
+        assert answers(name, ASKED, tagged) == answers(name, ASKED, repeated) == answers(name, ASKED, REASONED[0])
+    with pytest.raises(InvalidRequestError, match="other reasoning"):
+        answers("qwen3", ASKED, REASONED[1] | {"reasoning": "In Piedmont."})

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pissa_serve.clients.errors import InvalidRequestError
 from pissa_serve.service.commands.train.reading.examples import Chat, Message
 from pissa_serve.service.commands.train.tokens import reasoning
-from pissa_serve.service.commands.train.tokens.template import MARK, THINKING_SWITCHES, Template
+from pissa_serve.service.commands.train.tokens.template import ASKED, MARK, THINKING_SWITCHES, Template
 
 Spans = list[tuple[int, int]]
 """The stretches of a text that are trained."""
@@ -43,7 +43,10 @@ class Answers:
 
     def _answer(self, chat: Chat, history: Sequence[Message], message: Message, prompt: str) -> str:
         whole = self.template.render(chat, (*history, message), False)
-        answer = whole[len(prompt) :] if whole.startswith(prompt) else self._cut_out(chat, history, whole, prompt)
+        if whole.startswith(prompt):
+            answer = whole[len(prompt) :]
+        else:
+            answer = self._from_heading(chat, history, whole) or self._cut_out(chat, history, whole, prompt)
         unclosed = reasoning.is_open(prompt) and reasoning.CLOSE not in answer
         if unclosed or not _says(answer, message):
             answer = self._with_reasoning_restored(chat, history, message, prompt)
@@ -57,9 +60,26 @@ class Answers:
         ends = [shared.find(token) + len(token) for token in self.controls if token in shared] if shared.strip() else []
         return answer[: len(answer) - len(shared) + min(ends)] if ends else answer
 
+    def _from_heading(self, chat: Chat, history: Sequence[Message], whole: str) -> str:
+        """For a template that has the model write a heading before its text. Empty for any other.
+
+        gpt-oss's heading names a channel, and its template drops the reasoning of earlier calls once an answer follows.
+        """
+        first_prompt, first_lead = self.template.render(chat, [ASKED], True), self._lead(chat, [ASKED])
+        heading = first_lead[len(first_prompt) :] if first_lead.startswith(first_prompt) else ""
+        if not heading.strip():
+            return ""
+        lead = self._lead(chat, history)
+        start = lead.removesuffix(heading)
+        return whole[len(start) :] if lead.endswith(heading) and whole.startswith(start) else ""
+
+    def _lead(self, chat: Chat, history: Sequence[Message]) -> str:
+        """All that the template writes before the text of the next answer."""
+        return self.template.render(chat, (*history, Message("assistant", MARK)), False).partition(MARK)[0]
+
     def _cut_out(self, chat: Chat, history: Sequence[Message], whole: str, prompt: str) -> str:
         """Mistral's template, for one, writes the system message only while the last turn is the user's."""
-        lead = self.template.render(chat, (*history, Message("assistant", MARK)), False).partition(MARK)[0]
+        lead = self._lead(chat, history)
         gap_is_given = prompt[-1:].isspace() or prompt.startswith(lead)
         start = lead if gap_is_given and whole.startswith(lead) else lead.rstrip()
         answer = whole[len(start) :] if whole.startswith(start) else ""

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from array import array
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass, replace
 from datetime import datetime
 from functools import cached_property
 from typing import Any
@@ -51,6 +51,7 @@ class Encoder:
             text = example.text.removesuffix(self._eos) + self._eos
             has_first = bool(self.tokenizer.bos_token) and text.startswith(self.tokenizer.bos_token)
             return [self._passage(text, [(0, len(text))], add_first=not has_first)]
+        example = replace(example, messages=tuple(map(reasoning.once, example.messages)))
         if self.templated:  # a template writes its own first token
             return [self._passage(*each, add_first=False) for each in self._answers_for(example).texts(example)]
         self._plain_forms.add(plain.PAIR_TEMPLATE if example.pair else plain.CHAT_TEMPLATE)

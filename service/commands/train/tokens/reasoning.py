@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 
+from pissa_serve.clients.errors import InvalidRequestError
 from pissa_serve.service.commands.train.reading.examples import Message
 
 OPEN, CLOSE = "<think>", "</think>"
@@ -15,6 +16,19 @@ def apart(message: Message) -> Message:
         return message
     reasoning, _, content = text.removeprefix(OPEN).partition(CLOSE)
     return replace(message, reasoning=reasoning.strip(), content=content.lstrip())
+
+
+def once(message: Message) -> Message:
+    """Reasoning in a field of its own may have the tags around it, or be repeated in the text."""
+    if not message.reasoning:
+        return message
+    own = message.reasoning
+    if own.rstrip().endswith(CLOSE):
+        own = own.strip().removeprefix(OPEN).removesuffix(CLOSE).strip()
+    split = apart(replace(message, reasoning=""))
+    if split.reasoning not in ("", own.strip()):
+        raise InvalidRequestError(f"an answer has reasoning in a field, and other reasoning after {OPEN} in its text.")
+    return replace(split, reasoning=own)
 
 
 def inline(message: Message) -> str:

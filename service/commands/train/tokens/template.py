@@ -22,7 +22,7 @@ MARK = "Zq7mark"
 """Stands for a text in a made-up chat. No template has it, and none changes it by quoting."""
 THINKING_SWITCHES = ("enable_thinking", "thinking")
 _OTHER_TEMPLATE = "Name a tokenizer whose template has one with --tokenizer."
-_ASKED = Message("user", "?")
+ASKED = Message("user", "?")
 _TOOL = {"name": "f", "description": "d", "parameters": {"type": "object", "properties": {}}}
 
 
@@ -90,7 +90,7 @@ class Template:
         thinking = {name: True for name in THINKING_SWITCHES if name in self.variables}
         for key in ("reasoning_content", "thinking", "reasoning"):
             with suppress(InvalidRequestError):
-                turns = [self._turn(_ASKED), {"role": "assistant", "content": "!", key: MARK}]
+                turns = [self._turn(ASKED), {"role": "assistant", "content": "!", key: MARK}]
                 if MARK in self._apply(turns, False, **thinking):
                     return key
         return "reasoning_content" if "reasoning_content" in self.source else None  # it may do so only with tool calls
@@ -102,7 +102,7 @@ class Template:
         for form in map(CallForm._make, product((False, True), ("", None))):
             with suppress(InvalidRequestError):
                 turn = {"role": "assistant", "content": form.no_content, "tool_calls": [_call(call, form)]}
-                text = self._apply([self._turn(_ASKED), turn], False, tools=tools)
+                text = self._apply([self._turn(ASKED), turn], False, tools=tools)
                 if call.name in text and f"{MARK}value" in text and repr(call.arguments) not in text:
                     return form
         raise InvalidRequestError(f"the model's chat template has no place for tool calls. {_OTHER_TEMPLATE}")
