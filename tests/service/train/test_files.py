@@ -117,6 +117,8 @@ def test_parquet_has_no_keys_that_its_rows_did_not(read):
         ("a.csv", b",prompt, answer \n0,a,b,\n", [("line 2", {"column 1": "0"} | ROW)]),
         ("a.csv", b'q;a\n"1\n2";NA\n007', [("line 2", {"q": "1\n2", "a": "NA"}), ("line 4", {"q": "007"})]),
         ("a.txt", b"One,\ntwo.\n \n\nThree.\n", [("line 1", {"text": "One,\ntwo."}), ("line 5", {"text": "Three."})]),
+        ("a.txt", b"[Chapter 1]", [("line 1", {"text": "[Chapter 1]"})]),
+        ("a.md", b"|Prompt|Answer|\n|-|-|", [("line 1", {"text": "|Prompt|Answer|\n|-|-|"})]),
     ],
 )
 def test_the_habits_of_editors_and_spreadsheets(read, name, content, expected):

@@ -1,5 +1,6 @@
 """What a row means, in each form in which people keep their data."""
 
+import csv
 import json
 
 import pytest
@@ -10,6 +11,7 @@ from pissa_serve.clients.errors import InvalidRequestError
 from pissa_serve.service.commands.train.reading.examples import Chat, LeftOut, Message, Preference, RawText, ToolCall
 from pissa_serve.service.commands.train.reading.forms import Forms
 from pissa_serve.service.commands.train.reading.json_rows import parse_json
+from pissa_serve.service.commands.train.reading.sources import Source
 from pissa_serve.service.commands.train.settings import TextColumns
 from tests.service.train.marking import example_of
 
@@ -92,6 +94,9 @@ def test_anything_is_read_or_refused(usual, fields):
         ({"instruction": "a", "input": None, "output": "b", "text": "all of it"}, {}, PLAIN),
         ({"input": "a", "output": "b"}, {}, PLAIN),
         (chat(USER, ASSISTANT, USER, response="b"), {}, SECOND_ONLY),
+        (chat(USER, USER | {"role": "tool"}, response="b"), {}, (PLAIN[0], Message("tool", "a"), PLAIN[1])),
+        ({"prompt": "a", "chosen": [USER, ASSISTANT], "rejected": [USER, WORSE]}, {"answer_column": "chosen"}, PLAIN),
+        (PAIR | {"question": "a", "response": "b"}, {}, PLAIN),
         ({"instruction": "1", "input": "2", "output": "b"}, {}, (Message("user", "1\n\n2"), PLAIN[1])),
         ({"instruction": "1", "context": "2", "response": "b"}, {}, (Message("user", "1\n\n2"), PLAIN[1])),
         ({"Chosen": [USER, ASSISTANT], "rejected": 1, "messages": 3}, {"messages_column": "chosen"}, PLAIN),
@@ -137,6 +142,8 @@ def test_what_says_not_to_train_is_honoured(off):
         {"input": chat(USER), "preferred_output": [ASSISTANT], "non_preferred_output": [WORSE]},
         chat(USER, ASSISTANT, rejected_response="c"),
         {"query": "a", "response": "b", "rejected_response": "c"},
+        chat(USER, ASSISTANT, chosen="b", rejected="c"),
+        {"prompt": "a", "chosen": [ASSISTANT], "rejected": [USER, WORSE]},
     ],
 )
 def test_preference_pairs(row):
@@ -167,6 +174,7 @@ TOOL = {"type": "function", "function": FUNCTION}
     [
         ({"tools": [TOOL]}, {"content": None, "tool_calls": [{"function": CALL}]}, {"role": "tool", "content": "[1]"}),
         ({"functions": [FUNCTION]}, {"function_call": CALL}, {"role": "function", "content": [1]}),
+        ({"tools": [TOOL]}, {"tool_calls": [{"name": "f", "args": {"x": 1.5}}]}, {"role": "tool", "content": [1]}),
         (
             {"tools": json.dumps([FUNCTION])},
             {"role": "function_call", "content": '{"name": "f", "arguments": {"x": 1.5}}'},
@@ -178,6 +186,31 @@ def test_tools(tools, call, reply):
     calling = Message("assistant", "", True, calls=(ToolCall("f", {"x": 1.5}),))
     found = example_of(chat(USER, {"role": "assistant"} | call, reply, ASSISTANT, **tools))
     assert found == Chat((PLAIN[0], calling, Message("tool", "[1]"), PLAIN[1]), tools=(TOOL,))
+
+
+@pytest.mark.parametrize("result", [[], [{"type": "river", "name": "Po"}], {"type": "text"}])
+def test_a_tools_result_that_is_not_text_is_json(result):
+    found = example_of(chat(USER, {"role": "tool", "content": result}, ASSISTANT))
+    assert json.loads(found.messages[1].content) == result
+
+
+def test_a_tables_cells_may_hold_messages(tmp_path):
+    def through_a_table(row, written=json.dumps):
+        with (tmp_path / "a.csv").open("w", newline="") as file:
+            csv.writer(file).writerows([row, map(written, row.values())])
+        (found,) = Source(file.name).rows(set(row))
+        return example_of(found.values)
+
+    lists, pair = {"prompt": [USER], "completion": [ASSISTANT]}, {"chosen": [USER, ASSISTANT], "rejected": WORSE}
+    assert through_a_table(lists) == example_of(lists) and through_a_table(pair) == example_of(pair)
+    with pytest.raises(InvalidRequestError, match="the prompt is not JSON"):
+        through_a_table(lists, repr)
+    assert through_a_table({"prompt": 1, "answer": {"role": "user"}}).messages[1].content == '{"role": "user"}'
+    assert example_of(PAIR | {"answer": json.dumps([USER])}).messages[1].content == json.dumps([USER])
+
+
+def test_a_null_setting_of_the_template_is_absent():
+    assert example_of(PAIR | {"chat_template_kwargs": {"enable_thinking": None}}) == example_of(PAIR)
 
 
 def test_what_is_not_read_is_listed():
@@ -203,6 +236,11 @@ def test_what_is_not_read_is_listed():
         (PAIR | {"images": ["a.png"]}, "'images', which is not supported"),
         (PAIR | {"history": ["c", "d"]}, "history must be a list of up to 500 pairs"),
         ({"prompt": "a", "chosen": "b"}, "no 'rejected'"),
+        (PAIR | {"rejected": False}, "looks like a flag"),
+        ({"prompt": "x", "completion": [USER, ASSISTANT]}, "whole chat, name it with --messages-column"),
+        (chat(USER, ASSISTANT | {"should_train": False}), "message 2 has 'should_train'"),
+        (chat(USER, ASSISTANT | {"lossWeight": 0}), "message 2 has 'lossweight'"),
+        (chat(USER, ASSISTANT | {"tool_calls": [CALL | {"weight": 0}]}), "tool call in message 2 has 'weight'"),
         ({"chosen": [USER, ASSISTANT], "rejected": [USER | {"content": "x"}, WORSE]}, "the same prompt"),
         ({"messages": "[{'role': 'user'}]"}, "the chat is not JSON"),
         (chat(USER), "no assistant's message"),

@@ -110,9 +110,10 @@ def answers(*source):
 
 
 @pytest.mark.parametrize("on_hub", [False, True])
-def test_a_data_set_gives_the_rows_of_a_split_as_they_were_written(folder, hub, on_hub):
+def test_a_data_set_gives_the_rows_of_a_split_as_they_were_written(folder, hub, on_hub, capsys):
     name = "owner/places" if on_hub else folder
     assert answers(name, "rivers") == ["007", "NA"]
+    assert f"{name}: reading train-0.csv, train-1.csv." in capsys.readouterr().err
     assert answers(name, "rivers", "test") == ["Po"]
     assert answers(name, "hills") == ["7"]
     with pytest.raises(InvalidRequestError, match=r"rivers.*hills.*Choose one with --subset"):

@@ -18,6 +18,7 @@ _DIGITS = {"1": True, "1.0": True, "0": False, "0.0": False}
 _STEERING = re.compile(
     r"(^|_)(loss|mask(s|ed)?|weights?|train_(on|detail|eos|eot)|to_train)(_|$)"
     r"|^(labels|input_ids|advantages?|margin|learn|skip|ignore|exclude|(chosen|rejected)_(tools|images))$"
+    r"|^(unmask|(should|do|is|no)_?train(able)?|(loss|sample|train)(weight|mask|scale))$"
 )
 _MEDIA = re.compile(r"(image|video|audio)s?|documents")
 
@@ -44,17 +45,20 @@ class Fields:
         return any(name in self._values or name in self._nulls for name in names)
 
     def take(self, names: Sequence[str], option: str = "") -> Any:
-        """The value under the one of these names that is there."""
+        """The value under the one of these names that is there. Several may be, if they agree."""
         present = [name for name in names if self.has(name)] or [name for name in names if name in self._values][:1]
         advice = f" Choose one with {option}." if option else ""
         if not present:
             others = f", only {', '.join(repr(key[:50]) for key in list(self._values)[:20])}" if self._values else ""
             raise InvalidRequestError(f"{self.owner} has no {' or '.join(map(repr, names))}{others}.{advice}")
-        if len(present) > 1:
-            raise InvalidRequestError(f"{self.owner} has both {present[0]!r} and {present[1]!r}.{advice}")
-        if len(self._values[present[0]]) > 1:
-            raise InvalidRequestError(f"{self.owner} has {present[0]!r} twice.")
-        return self._values.pop(present[0])[0]
+        first, *synonyms = present
+        values = self._values.pop(first)
+        for name in synonyms:
+            if self._values.pop(name) != values:
+                raise InvalidRequestError(f"{self.owner} has both {first!r} and {name!r}.{advice}")
+        if len(values) > 1:
+            raise InvalidRequestError(f"{self.owner} has {first!r} twice.")
+        return values[0]
 
     def peek(self, name: str) -> Any:
         return self._values.get(name, [None])[0]
@@ -90,6 +94,10 @@ class Fields:
 
 def _is_empty(value: Any) -> bool:
     return isinstance(value, str | list | dict) and not value
+
+
+def is_flag(value: Any) -> bool:
+    return str(value).strip().casefold() in _TRUTHS | _DIGITS
 
 
 def as_text(value: Any, what: str) -> str:

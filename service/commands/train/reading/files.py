@@ -5,6 +5,7 @@ import codecs
 import gzip
 import io
 import lzma
+import re
 import zipfile
 import zlib
 from collections.abc import Collection, Iterator
@@ -28,6 +29,7 @@ JSON, TABLES, TEXTS = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv", ".tab"), 
 PACKED, SHEETS = (".gz", ".bz2", ".xz", ".zst", ".zip"), (".xlsx", ".xls", ".ods", ".numbers")
 SUFFIXES = (*JSON, *TABLES, *TEXTS, *PACKED, *SHEETS, ".parquet", ".arrow")
 HEAD_CHARACTERS = 2**16
+_JSON_START = re.compile(r"""\s*\[?\s*\{\s*["']""")  # prose may begin with a bracket too
 
 
 def require(package: str, name: str) -> None:
@@ -92,8 +94,9 @@ def _text_rows(name: str, text: io.TextIOWrapper, suffix: str, columns: Collecti
     if suffix in TABLES:
         header = find_header(head, columns, "," if suffix == ".csv" else "\t", at_least=1)
         return table_rows(name, lines_of(name, head, text), header or first_line(head))
-    if suffix not in JSON and not head.lstrip().startswith(("{", "[")):
-        if header := find_header(head, columns, "\t", at_least=2):  # spreadsheets save TSV as .txt
+    if suffix not in JSON and not _JSON_START.match(head):
+        header = None if suffix == ".md" else find_header(head, columns, "\t", at_least=2)
+        if header:  # spreadsheets save TSV as .txt
             return table_rows(name, lines_of(name, head, text), header)
         if suffix in TEXTS:
             return paragraph_rows(name, lines_of(name, head, text))

@@ -6,7 +6,7 @@ from typing import Any
 
 from pissa_serve.clients.errors import InvalidRequestError
 from pissa_serve.service.commands.train.reading.examples import Chat, Example, LeftOut, Message, Preference, RawText
-from pissa_serve.service.commands.train.reading.fields import SWITCHES, Fields, as_list, as_object, as_text
+from pissa_serve.service.commands.train.reading.fields import SWITCHES, Fields, as_list, as_object, as_text, is_flag
 from pissa_serve.service.commands.train.reading.messages import (
     MAX_MESSAGES,
     holds_messages,
@@ -76,10 +76,10 @@ class Forms:
             return RawText(row.text("text"))
         prompt, prompt_is_text = self._prompt(row)
         answer = _take(row, self._answers, "--answer-column")
-        messages = [*prompt, *_answer(row, answer, "the answer")]
+        messages = prompt + _after(prompt, _answer(row, answer, "the answer"))
         if columns.reasoning_column:
             reasoning = _text(row, column_key(columns.reasoning_column), "--reasoning-column")
-            messages[-1] = replace(messages[-1], reasoning=reasoning)
+            messages[-1] = replace(messages[-1], reasoning=reasoning or messages[-1].reasoning)
         return _chat(row, messages, pair=prompt_is_text and not holds_messages(answer))
 
     def _is_chat(self, row: Fields) -> bool:
@@ -90,13 +90,13 @@ class Forms:
         return row.lists(*_flat(self._chats)) and not row.has(*_flat(self._prompts + self._texts))
 
     def _messages(self, row: Fields) -> list[Message]:
-        """A chat that ends with the user's turn is the prompt for an answer beside it."""
+        """A chat that ends with the user's turn or a tool's is the prompt for an answer beside it."""
         turns = _take(row, self._chats, "--messages-column")
         messages = read_messages(row, turns, "the chat", trained=True)
-        if messages[-1].role != "user" or not row.has(*_flat(_ANSWERS)):
+        if messages[-1].role not in ("user", "tool") or not row.has(*_flat(_ANSWERS)):
             return messages
-        answer = _answer(row, _take(row, _ANSWERS, ""), "the answer")
-        return read_messages(row, turns, "the chat", trained=False) + answer
+        prompt = read_messages(row, turns, "the chat", trained=False)
+        return prompt + _after(prompt, _answer(row, _take(row, _ANSWERS, ""), "the answer"))
 
     def _prompt(self, row: Fields) -> tuple[list[Message], bool]:
         """Its messages, and whether it was text."""
@@ -117,6 +117,11 @@ class Forms:
         """The prompt stands apart, or both sides begin with it. Some give the chosen answer as an ordinary one."""
         rejected = _take(row, self._rejected, "--rejected-column")
         has_chosen = bool(self._columns.chosen_column) or row.lists(*_flat(self._chosen))
+        if not has_chosen and not self._columns.rejected_column and is_flag(rejected):
+            raise InvalidRequestError(
+                f"the row has no 'chosen', and its rejected answer {str(rejected)!r} looks like a flag. If it is one, "
+                "take out the rows that it rejects and give --ignore-column. If not, name it with --rejected-column."
+            )
         if not has_chosen and self._is_chat(row):
             chosen = _take(row, self._chats, "--messages-column")
         else:
@@ -135,6 +140,9 @@ class Forms:
             prompt = read_messages(holder, holder.take(["messages"]), "the chat", trained=False)
         else:
             prompt, is_text = self._prompt(row)
+        if prompt[-1] == replace(good[0], trained=False):
+            prompt = prompt[:-1]  # the chat beside the pair ends with the chosen answer
+        good, bad = _after(prompt, good), _after(prompt, bad)
         around = _chat(holder, prompt, pair=is_text and not holds_messages(chosen))
         if holder is not row:
             holder.close("the input's ")
@@ -162,6 +170,18 @@ def _answer(row: Fields, value: Any, what: str) -> list[Message]:
     return [Message("assistant", content, True, reasoning)]
 
 
+def _after(prompt: list[Message], answer: list[Message]) -> list[Message]:
+    """An answer may be a whole chat, which repeats its prompt."""
+    if len(answer) > len(prompt) and [replace(message, trained=False) for message in answer[: len(prompt)]] == prompt:
+        return answer[len(prompt) :]
+    if prompt and prompt[-1].role == "user" and answer[0].role != "assistant":
+        raise InvalidRequestError(
+            "an answer begins neither with the assistant's message nor with the prompt. "
+            "If it is a whole chat, name it with --messages-column."
+        )
+    return answer
+
+
 def _text(row: Fields, name: str, option: str) -> str:
     """The column must be there, but may be null."""
     return row.text(name) if row.lists(name) else str(row.take([name], option))
@@ -184,7 +204,8 @@ def _chat(row: Fields, messages: list[Message], pair: bool = False) -> Chat:
     rest = messages[len(opening) :]
     if system and not any(message.content == system for message in opening):
         opening.insert(0, Message("system", system))
-    variables = dict(as_object(row.maybe("chat_template_kwargs") or {}, "chat_template_kwargs"))
+    settings = as_object(row.maybe("chat_template_kwargs") or {}, "chat_template_kwargs")
+    variables = {name: value for name, value in settings.items() if value is not None}
     if (thinking := row.switch("enable_thinking")) is not None:
         variables["enable_thinking"] = thinking
     tools = read_tools(row.maybe("tools", "functions"))

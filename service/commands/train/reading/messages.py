@@ -1,13 +1,14 @@
 """Reads messages as OpenAI, ShareGPT, TRL and their kin write them."""
 
 import json
+import re
 from dataclasses import replace
 from typing import Any
 
 from pissa_serve.clients.errors import InvalidRequestError
 from pissa_serve.service.commands.train.reading.examples import Message, ToolCall
 from pissa_serve.service.commands.train.reading.fields import SWITCHES, Fields, as_list, as_object, as_text
-from pissa_serve.service.commands.train.reading.rows import column_key
+from pissa_serve.service.commands.train.reading.rows import Cell, column_key
 
 MAX_MESSAGES = 1000
 _ROLES = {
@@ -20,10 +21,19 @@ _ROLES = {
 }
 _ROLE_OF = {name: role for role, names in _ROLES.items() for name in names}
 _REASONING = ("reasoning_content", "reasoning", "thinking")
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_MEDIA_PARTS = ("image", "image_url", "input_image", "audio", "input_audio", "video")
+_ARGUMENTS = ("arguments", "parameters", "args", "input")
+# These take either quote. pandas writes a list as Python does, which is then refused rather than trained as text.
+_WRITTEN_ROLE = re.compile(rf"""['"](role|from)['"]\s*:\s*['"]({"|".join(_ROLE_OF)})['"]""", re.IGNORECASE)
+_WRITTEN_CONTENT = re.compile(r"""['"](content|value|tool_calls)['"]\s*:""", re.IGNORECASE)
 
 
 def holds_messages(value: Any) -> bool:
     """As against text, which may be a list too: of parts."""
+    if isinstance(value, Cell):
+        bracketed = value.lstrip().startswith(("[", "{")) and value.rstrip().endswith(("]", "}"))
+        return bracketed and bool(_WRITTEN_ROLE.search(value) and _WRITTEN_CONTENT.search(value))
     first = value[0] if isinstance(value, list) and value else value
     return isinstance(first, dict) and any(column_key(key) in ("role", "from") for key in first)
 
@@ -69,7 +79,7 @@ def _message(fields: Fields, trained: bool) -> Message:
         content,
         _is_trained(fields, speaks, trained),
         reasoning + thoughts,
-        tuple(_call(call, f"a tool call in {owner}") for call in calls),
+        tuple(_call(fields, call, f"a tool call in {owner}") for call in calls),
         tool_name=fields.text("name") if role == "tool" else "",
         call_id=fields.text("tool_call_id"),
     )
@@ -92,7 +102,11 @@ def _is_trained(fields: Fields, speaks: bool, default: bool) -> bool:
 
 
 def _holds_parts(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(part, dict) and "type" in part for part in value)
+    """As against a tool's result that is a list, whose items may have a type of their own."""
+    kinds = (
+        [str(part.get("type")) if isinstance(part, dict) else "" for part in value] if isinstance(value, list) else []
+    )
+    return bool(kinds) and all(kind in _TEXT_PARTS + _MEDIA_PARTS for kind in kinds)
 
 
 def _as_json(value: Any, owner: str) -> str:
@@ -109,7 +123,7 @@ def read_content(fields: Fields, value: Any, what: str) -> tuple[str, str]:
     text, reasoning = [], []
     for part in (fields.inner(each, f"a part of {what}") for each in value):
         kind = part.text("type").casefold() or "text"
-        if kind in ("text", "input_text", "output_text"):
+        if kind in _TEXT_PARTS:
             text.append(as_text(part.take(("text", "content", "value")), part.owner))
         elif kind in _REASONING:
             reasoning.append(as_text(part.take(("text", *_REASONING)), part.owner))
@@ -119,13 +133,18 @@ def read_content(fields: Fields, value: Any, what: str) -> tuple[str, str]:
     return "".join(text), "".join(reasoning)
 
 
-def _call(value: Any, what: str) -> ToolCall:
-    call = as_object(value, what)
-    function = as_object(call.get("function") or call, what)
-    if not function.get("name"):
+def _call(message: Fields, value: Any, what: str) -> ToolCall:
+    """Its name and arguments stand in it, or in its `function`."""
+    call = message.inner(as_object(value, what), what)
+    function = message.inner(as_object(call.take(["function"]), what), what) if call.has("function") else call
+    if not function.has("name"):
         raise InvalidRequestError(f"{what} has no name.")
-    arguments = as_object(function.get("arguments") or function.get("parameters") or {}, f"the arguments of {what}")
-    return ToolCall(as_text(function["name"], what), arguments, as_text(call.get("id") or "", what))
+    arguments = as_object(function.maybe(*_ARGUMENTS) or {}, f"the arguments of {what}")
+    found = ToolCall(function.text("name"), arguments, call.text("id"))
+    call.maybe("type")  # it says only that this is a call
+    for fields in (call, function):
+        fields.close("a tool call's ")
+    return found
 
 
 def read_tools(value: Any) -> tuple[dict[str, Any], ...]:

@@ -11,6 +11,12 @@ MAX_ROWS = 10**7
 SURROGATE = re.compile("[\ud800-\udfff]")
 
 
+class Cell(str):
+    """The text of a table's cell. A table has no lists, so this may be one written as JSON."""
+
+    __slots__ = ()
+
+
 class Row(NamedTuple):
     file: str
     place: str

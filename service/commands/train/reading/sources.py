@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ from pissa_serve.clients.errors import InvalidRequestError, TooLargeError
 from pissa_serve.service.commands.train.reading import rows
 from pissa_serve.service.commands.train.reading.files import SUFFIXES, read_rows, require
 
+FILES_SHOWN = 10
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
@@ -59,6 +61,10 @@ class Source:
                 )
             return [(self.location, self.path)]
         files = self._chosen(self._saved_splits() or self._listed_splits())
+        # `datasets` takes the files of one format, and of those only the ones that are named after a split, if any is.
+        names = ", ".join(file.rpartition("/")[2] for file in files[:FILES_SHOWN])
+        more = f" and {len(files) - FILES_SHOWN:,} more" if len(files) > FILES_SHOWN else ""
+        print(f"{self}: reading {names}{more}.", file=sys.stderr)
         if not self.on_hub:
             return [(file, Path(file)) for file in files]
         return [(file, Path(self._ask(lambda hub, url=file: hub.DownloadManager().download(url)))) for file in files]

@@ -9,6 +9,7 @@ from typing import NamedTuple, TextIO
 
 from pissa_serve.service.commands.train.reading.rows import (
     MAX_ROW_CHARACTERS,
+    Cell,
     Row,
     check_size,
     check_text,
@@ -76,7 +77,7 @@ def table_rows(file: str, lines: Iterator[str], header: Header) -> Iterator[Row]
             cause = f"it has {len(cells)} cells, and the header on line {header.line} has {len(names)}."
             raise fault_at(file, place, f"{cause} Put a cell that holds {header.separator!r} in double quotes.")
         if cells != titles:  # files that were joined repeat their header
-            yield Row(file, place, dict(zip(names, cells, strict=False)))
+            yield Row(file, place, dict(zip(names, map(Cell, cells), strict=False)))
 
 
 def _records(file: str, lines: Iterator[str], header: Header) -> Iterator[tuple[str, list[str]]]:
