@@ -3,7 +3,7 @@
     python -m benchmarks.planning [cpu card]
 
 `cpu` starts a real server, and reads each rank's peak resident memory. `card` counts the tensors on the tests'
-pretended GPU, which has no runtime, no allocator's gaps and no kernels' workspaces. The models are synthetic.
+simulated GPU, which has no runtime, no allocator's gaps and no kernels' workspaces. The models are synthetic.
 """
 
 import argparse
@@ -35,7 +35,7 @@ from tests.second_device import card, run_on_second_device
 MIB, RANK = 2**20, 16
 TOKENS = {"cpu": 1024, "card": 256}
 SHRUNK = {"cpu": 1, "card": 8}
-"""The pretended card multiplies slowly, so its models are narrower. It has no fixed cost that this would distort."""
+"""The simulated GPU multiplies slowly, so its models are narrower. It has no fixed cost that this would distort."""
 
 
 def configuration(model: str, kind: str) -> dict[str, Any]:
@@ -149,7 +149,7 @@ def rows(kind: str, folder_of: Any) -> Iterator[list[object]]:
 def main() -> None:
     tables = {
         "cpu": ("A CPU rank's memory in MiB", ["Runtime", "Base", "Adapters", "Activations", "Cache"]),
-        "card": ("Tensors on a pretended card, in MiB", ["Base", "Adapters", "Activations"]),
+        "card": ("Tensors on a simulated GPU, in MiB", ["Base", "Adapters", "Activations"]),
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("kinds", nargs="*", default=list(tables), help=f"any of: {', '.join(tables)}")

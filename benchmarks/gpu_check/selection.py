@@ -14,8 +14,8 @@ FILES = {"test_real_model.py"}
 def pytest_sessionstart() -> None:
     """Before the tests are imported, so that they get the replacement."""
     if find_spec("tests.second_device"):
-        pretended: Any = import_module("tests.second_device")
-        pretended.run_on_second_device = _skip
+        simulated: Any = import_module("tests.second_device")
+        simulated.run_on_second_device = _skip
 
 
 def pytest_collection_modifyitems(items: list[pytest.Function]) -> None:
@@ -25,4 +25,4 @@ def pytest_collection_modifyitems(items: list[pytest.Function]) -> None:
 
 
 def _skip(*args: object, **kwargs: object) -> NoReturn:
-    pytest.skip("runs on a pretended GPU")
+    pytest.skip("runs on a simulated GPU")
