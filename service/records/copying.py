@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 from sqlalchemy import Connection, LargeBinary, RowMapping, Table, func, inspect, literal, select, table, true
 
 from pissa_serve.service.records.database import Database
-from pissa_serve.service.records.team_tables import ShareRow  # noqa: F401
-from pissa_serve.service.records.tinker_tables import SessionRow  # with these two, the metadata has every table
+from pissa_serve.service.records.schema import METADATA
 
 BATCH_ROWS, SMALL_BYTES = 1000, 2**16
 _PASSING = ("holds", "probes")
@@ -19,7 +18,7 @@ def copy_records(source: Database, target: Database) -> None:
             reading.exec_driver_sql("BEGIN")  # its driver would begin one only for a write
         else:
             reading.execution_options(isolation_level="REPEATABLE READ")
-        for each in SessionRow.metadata.sorted_tables:
+        for each in METADATA.sorted_tables:
             for rows in () if each.name in _PASSING else _batches(reading, each):
                 writing.execute(each.insert(), [dict(row) for row in rows])
             if each.autoincrement_column is not None and not target.is_sqlite:
@@ -30,7 +29,7 @@ def copy_records(source: Database, target: Database) -> None:
 def is_empty(database: Database) -> bool:
     """Whatever its schema's version."""
     with database.connection() as connection:
-        names = set(inspect(connection).get_table_names()) & SessionRow.metadata.tables.keys()
+        names = set(inspect(connection).get_table_names()) & METADATA.tables.keys()
         return not any(connection.scalar(select(true()).select_from(table(name)).limit(1)) for name in names)
 
 
