@@ -61,8 +61,8 @@ def refetch_call(pool: Pool) -> Call | None:
 def sampling_batch(pool: Pool) -> list[Request]:
     """Those that a turn of sampling would advance: the running ones, and then the new. Empty if there can be none.
 
-    The tenant that holds the least cache is admitted first, and while it does not fit, nobody passes it. One that
-    holds none always gets in: the ranks can pause another's samples for it.
+    The tenant that holds the least cache for its weight is admitted first, and while it does not fit, nobody passes
+    it. One that holds none always gets in: the ranks can pause another's samples for it.
     """
     batch = list(pool.samplings.running.values())
     if not all(_has_sampler(pool, request) for request in batch):
@@ -75,8 +75,12 @@ def sampling_batch(pool: Pool) -> list[Request]:
         for tenant in pool.samplings.waiting
         if tenant not in pool.paused
     }
+
+    def served(tenant: str) -> tuple[float, float]:
+        return held[tenant] / pool.scheduler.weight(tenant), pool.scheduler.lead(tenant)
+
     while any(waiting.values()) and prompt_tokens < pool.capacity.pass_tokens and not any_suspect(batch[:1]):
-        tenant = min(filter(waiting.get, waiting), key=lambda each: (held[each], pool.scheduler.lead(each)))
+        tenant = min(filter(waiting.get, waiting), key=served)
         request = waiting[tenant].popleft()
         too_large = held[tenant] and held.total() + _likely_tokens(request) > pool.capacity.cache_tokens
         if too_large or (batch and is_suspect(request)):

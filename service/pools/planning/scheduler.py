@@ -36,6 +36,9 @@ class Scheduler:
         self._leads: dict[str, float] = {}
         """Tokens served beyond those of the waiting tenant that has had the fewest."""
 
+    def weight(self, tenant: str) -> float:
+        return self.weights.get(tenant, 1)
+
     def lead(self, tenant: str) -> float:
         return self._leads.get(tenant, 0)
 
@@ -53,7 +56,7 @@ class Scheduler:
             candidate = queues[tenant].popleft()
             if not chosen or (candidate.kind == chosen[0].kind and candidate.load <= room and not candidate.alone):
                 chosen.append(candidate)
-                room, lead = room - candidate.load, lead + candidate.load / self.weights.get(tenant, 1)
+                room, lead = room - candidate.load, lead + candidate.load / self.weight(tenant)
             if queues[tenant]:
                 heapq.heappush(turns, (lead, order, tenant))
         return chosen
@@ -63,5 +66,5 @@ class Scheduler:
         least = min(map(self.lead, waiting))
         self._leads = {tenant: lead - least for tenant, lead in self._leads.items() if lead > least}
         for tenant in {leader, *tokens}:
-            cost = max(tokens.get(tenant, 0), passes * LEAST_CHARGE * (tenant == leader)) / self.weights.get(tenant, 1)
+            cost = max(tokens.get(tenant, 0), passes * LEAST_CHARGE * (tenant == leader)) / self.weight(tenant)
             self._leads[tenant] = min(self.lead(tenant) + cost, max(cost, 2 * self.pass_tokens))

@@ -56,6 +56,15 @@ def test_riding_along_in_others_turns_starves_neither_sampling_nor_training():
     assert len(of_kind(calls.Generate, world.until(lambda: passed.status == "succeeded"))) < 30
 
 
+@pytest.mark.parametrize("weight", [1, 3])
+def test_busy_tenants_are_sampled_in_proportion_to_their_weights(weight):
+    world = World(Capacity(1024, 1, 8 * 41))  # a cache for eight of these requests
+    world.pool.scheduler.weights = {"ann": weight}
+    sent = {name: [Tenant(world, name).sample(tokens=40) for _ in range(60)] for name in ("ann", "bob")}
+    world.until(lambda: all(row.status == "succeeded" for row in sent["ann"]))
+    assert sum(row.status == "succeeded" for row in sent["bob"]) == pytest.approx(60 / weight, abs=8)
+
+
 @pytest.mark.parametrize("adapters", [1, 8])
 def test_long_sequences_fill_all_replicas(adapters):
     ann, own = with_adapters(world := World(Capacity(2048, 8, 0)), "ann", adapters)
