@@ -35,8 +35,15 @@ def check_not_replaced(job: JobRow, output: ObjectStore) -> None:
 
 def _check_own(job: JobRow, output: ObjectStore, found: _Summary) -> None:
     """A manifest is written once, and a job never ends before the time in its own."""
-    if found.sizes != job.files or (job.finished and found.created.timestamp() > job.finished.timestamp()):
-        raise NotFoundError(f"The artifact of job {job.id} is gone: {output.location} now holds another.")
+    replaced = f"The artifact of job {job.id} is gone: {output.location} now holds another."
+    if found.sizes != job.files:
+        raise NotFoundError(replaced)
+    if job.finished and found.created.timestamp() > job.finished.timestamp():
+        # The first release took a job's end from the server's clock alone, and kept nothing else to go by.
+        raise NotFoundError(
+            f"{replaced} Its manifest is dated after the job's end. If that is only a node's clock, submit the job "
+            "again with this output: the new job takes the files as they are."
+        )
 
 
 def _summary(output: ObjectStore) -> _Summary | None:

@@ -42,6 +42,13 @@ def test_another_artifact_in_its_place_is_not_the_jobs(world, other):
             check(job, world.output)
 
 
+def test_a_job_that_was_recorded_by_a_clock_behind_its_nodes_names_the_remedy(world):
+    job, created = world.records.get(ANN, world.publish().id), now() + timedelta(minutes=5)
+    put_manifest(world, created=created)
+    with pytest.raises(NotFoundError, match="a node's clock, submit the job again"):
+        check_artifact(job, world.output)
+
+
 def test_a_job_keeps_an_artifact_from_a_node_whose_clock_is_ahead(world):
     row, created = world.start(), now() + timedelta(minutes=5)
     put_manifest(world, created=created)
