@@ -26,7 +26,7 @@ def add(
 def remove(
     record: RecordArgument, tenant: TenantArgument = None, everybody: AllOption = False, server: ServerOption = None
 ) -> None:
-    """Take a share back. What was made from it stays."""
+    """Take a share back. What was made from it stays, and with --all so do the shares with single tenants."""
     reader = _reader(tenant, everybody)
     with connect(server) as client:
         client.unshare(record, reader)

@@ -22,6 +22,7 @@ class TeamCalls(TrainingCalls[Transport]):
 
     @operation
     def unshare(self, record: Shareable, reader: str) -> Flow[None]:
+        """Take one share back. With "*" that is the share with all, and those with single tenants stay."""
         yield from send(self._transport, "DELETE", _path(record, reader), protocol=2)
 
     @operation

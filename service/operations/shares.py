@@ -32,7 +32,12 @@ class Shares:
         """What the reader has made of it stays, and its accepted requests still run."""
         with self._database.transaction() as session:
             row = _own(session, principal, record)
+            if reader != EVERYBODY:
+                tenants.check_exists(session, reader)
         with self._database.locked(row.tenant) as session:
+            readers = shares.readers(session, row.id)
+            if reader not in readers and EVERYBODY in readers:
+                raise ConflictError(f"{row.id} is shared with all, so {reader} can still read it. Take that back.")
             shares.withdraw(session, row.id, reader)
 
     def page(self, principal: Principal, limit: int, after: str | None) -> Page[ShareInfo]:

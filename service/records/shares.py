@@ -37,6 +37,10 @@ def withdraw(session: Session, record_id: str, reader: str) -> None:
     session.execute(delete(ShareRow).filter_by(record=record_id, reader=reader))
 
 
+def readers(session: Session, record_id: str) -> set[str]:
+    return set(session.scalars(select(ShareRow.reader).filter_by(record=record_id)))
+
+
 def public_among(session: Session, record_ids: list[str]) -> set[str]:
     return set(
         session.scalars(select(ShareRow.record).filter_by(reader=EVERYBODY).where(ShareRow.record.in_(record_ids)))
