@@ -37,18 +37,24 @@ def stored_bytes(session: Session, tenant: str) -> int:
         select(func.sum(CheckpointRow.size)).where(CheckpointRow.tenant == tenant, CheckpointRow.kept()),
         select(func.sum(AdapterRow.size)).where(AdapterRow.tenant == tenant, AdapterRow.status != "deleted"),
         select(func.sum(JobRow.size)).where(JobRow.tenant == tenant),
-        select(func.sum(UploadRow.size)).where(UploadRow.tenant == tenant, UploadRow.expires > now()),
     )
-    return sum(int(session.scalar(query) or 0) for query in sums)
+    return sum(int(session.scalar(query) or 0) for query in sums) + _uploaded_bytes(session, tenant)
+
+
+def _uploaded_bytes(session: Session, tenant: str) -> int:
+    kept = UploadRow.tenant == tenant, UploadRow.expires > now()
+    return int(session.scalar(select(func.sum(UploadRow.size)).where(*kept)) or 0)
 
 
 def check_storage(session: Session, settings: Settings, tenant: str, adding: int = 0) -> None:
     settings = settings_of(session, settings, tenant)
     if (stored := stored_bytes(session, tenant)) + max(adding, 1) > settings.max_stored_bytes:
         more = f", and this would add {adding:,}" if adding else ""
+        uploaded = _uploaded_bytes(session, tenant)
+        passing = f" Uploads take {uploaded:,} bytes until they expire, a day at most after their last use."
         raise QuotaError(
             f"{tenant} stores {stored:,} of its {settings.max_stored_bytes:,} bytes{more}. "
-            "Delete checkpoints, adapters or jobs."
+            f"Delete checkpoints, adapters or jobs.{passing if uploaded else ''}"
         )
 
 
