@@ -12,6 +12,7 @@ from pissa_serve.clients.schemas.problems import ErrorAnswer
 from pissa_serve.service.base.background import repeating
 from pissa_serve.service.base.settings import Settings
 from pissa_serve.service.http import health, metrics
+from pissa_serve.service.http.addresses import Addresses
 from pissa_serve.service.http.console import routes as console
 from pissa_serve.service.http.context import Services
 from pissa_serve.service.http.failures import answer_failures_as_json
@@ -117,6 +118,7 @@ def build_app(settings: Settings) -> FastAPI:
     )
     app.state.services = services
     answer_failures_as_json(app)
+    app.add_middleware(Addresses)
     app.add_middleware(
         Gate, keys=services.keys, public=PUBLIC_PATHS, links=LINKS, max_body_bytes=settings.max_body_bytes
     )

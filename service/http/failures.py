@@ -16,6 +16,7 @@ from pissa_serve.clients.errors import (
 from pissa_serve.clients.schemas.problems import ErrorAnswer, Problem, describe_failures
 from pissa_serve.service.base.logs import logger
 from pissa_serve.service.base.redaction import redact
+from pissa_serve.service.http.addresses import own_path
 from pissa_serve.service.http.openai import errors as openai
 from pissa_serve.service.records.database import is_outage
 
@@ -52,7 +53,7 @@ def answer_failures_as_json(app: FastAPI) -> None:
     """Replace FastAPI's own handlers. The gate catches all else."""
 
     async def handle(request: Request, failure: Exception) -> Response:
-        return failure_response(failure, request.scope["path"])
+        return failure_response(failure, own_path(request.scope))
 
     for kind in (RequestValidationError, HTTPException):
         app.add_exception_handler(kind, handle)

@@ -183,21 +183,21 @@ def test_a_tenants_limits_change_while_the_server_runs(server, own_adapter):
 
 def test_a_name_stands_for_an_id(server):
     ann, bob = Member(server), Member(server)
-    made, named = ann.create_adapter(ann.base, rank=2, name="é @ one"), ann.adapter("é @ one")
+    made, named = ann.create_adapter(ann.base, rank=2, name="é @ one/two"), ann.adapter("é @ one/two")
     named.train_step(DATA, learning_rate=0.01)
     saved = named.save("a@b").result()
     assert (named.info().id, len(named.history())) == (made.id, 1)
-    assert ann.list_checkpoints("é @ one") == [saved] == [ann.checkpoint("é @ one@a@b")]
+    assert ann.list_checkpoints("é @ one/two") == [saved] == [ann.checkpoint("é @ one/two@a@b")]
     assert loss_of(ann.create_adapter(ann.base, checkpoint=f"{made.id}@a@b")) == pytest.approx(loss_of(made))
-    samplers = ann.sampler(ann.base, "é @ one@a@b"), named.sampler(in_flight=True)
+    samplers = ann.sampler(ann.base, "é @ one/two@a@b"), named.sampler(in_flight=True)
     first, second = (each.sample([1], max_tokens=2, seed=0).result().samples[0] for each in samplers)
     assert first.logprobs == pytest.approx(second.logprobs, abs=1e-5)
-    for refused in (bob.adapter("é @ one").info, lambda: bob.create_adapter(bob.base, checkpoint=f"{made.id}@a@b")):
+    for refused in (bob.adapter(named.id).info, lambda: bob.create_adapter(bob.base, checkpoint=f"{made.id}@a@b")):
         with pytest.raises(NotFoundError):
             refused()
     named.save("a@b", format="sampler").result()
     with pytest.raises(InvalidRequestError, match="names several checkpoints"):
-        ann.delete_checkpoint("é @ one@a@b")
-    assert ann.pissa("adapters", "delete", "é @ one") == f"Deleted {made.id}."
+        ann.delete_checkpoint("é @ one/two@a@b")
+    assert ann.pissa("adapters", "delete", "é @ one/two") == f"Deleted {made.id}."
     [pool] = [pool for pool in ann.list_pools() if pool.name == ann.base]
     assert server.admin.resume_tenant(pool.name, ann.tenant).id == pool.id

@@ -50,14 +50,23 @@ async function greet() {
   show(name, (await get("usage").catch(() => ({}))).caller);
 }
 
+/** An id or a name from the address. One that was typed with a bare % stands for itself. */
+function unescaped(text) {
+  try {
+    return decodeURIComponent(text);
+  } catch {
+    return text;
+  }
+}
+
 function route() {
   if (!key.get()) return signIn();
   if (!account.firstChild) greet();
-  const [, name, id, query] = (location.hash || "#/jobs").match(/^#\/(\w+)(?:\/([\w-]+))?(\?.*)?$/) ?? [];
+  const [, name, id, query] = (location.hash || "#/jobs").match(/^#\/(\w+)(?:\/([^?]+))?(\?.*)?$/) ?? [];
   const tab = ([each, { title }]) => h("a", { href: `#/${each}`, "aria-current": each === name && "page" }, title);
   show(navigation, [...SECTIONS].map(tab));
   const draw = SECTIONS.get(name)?.[id ? "one" : "list"];
-  show(page, draw ? draw(id ?? Object.fromEntries(new URLSearchParams(query))) : alert("There is no such page."));
+  show(page, draw ? draw(id ? unescaped(id) : Object.fromEntries(new URLSearchParams(query))) : alert("There is no such page."));
 }
 
 addEventListener("hashchange", route);

@@ -5,6 +5,8 @@ from pathlib import Path
 from fastapi import APIRouter, Request
 from fastapi.responses import FileResponse
 
+from pissa_serve.service.http.addresses import own_path
+
 _FOLDER = Path(__file__).parent
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _HEADERS = {
@@ -17,7 +19,7 @@ FILES["/"] = FILES.pop("/console/index.html")
 
 
 async def get_console_file(request: Request) -> FileResponse:
-    path = FILES[request.scope["path"]]
+    path = FILES[own_path(request.scope)]
     return FileResponse(path, headers=_HEADERS, media_type=_TYPES[path.suffix])
 
 

@@ -11,6 +11,7 @@ from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from pissa_serve.service.http.addresses import own_path
 from pissa_serve.service.http.failures import failure_response
 from pissa_serve.service.http.openai.bodies import SamplingBody
 from pissa_serve.service.http.openai.choices import Form, Json
@@ -81,7 +82,7 @@ class Answer(Response):
         except Exception as failure:
             if not begun:
                 raise
-            await event(bytes(failure_response(failure, scope["path"]).body).decode(), more=False)
+            await event(bytes(failure_response(failure, own_path(scope)).body).decode(), more=False)
             return
         if self._asked.stream_options and self._asked.stream_options.include_usage:
             await event(_json(self._head | {"choices": [], "usage": _usage(used)}))

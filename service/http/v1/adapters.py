@@ -1,6 +1,7 @@
 """/v1/adapters. A 202 names the future that will hold the outcome."""
 
 from typing import Annotated
+from urllib.parse import unquote
 
 from fastapi import APIRouter, Depends, Path, Query
 
@@ -30,7 +31,7 @@ async def _identity(
 async def _adapter_id(
     adapter_id: Annotated[str, Path(description="Its id or its name.")], caller: Caller, server: Server
 ) -> str:
-    return await server.adapters.identify(caller, adapter_id)
+    return await server.adapters.identify(caller, unquote(adapter_id))
 
 
 Ordered = Annotated[Identity, Depends(_identity)]

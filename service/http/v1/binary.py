@@ -6,6 +6,7 @@ FastAPI's handling of parameters costs as much as all the rest of a small step.
 
 from collections.abc import Awaitable, Callable
 from typing import Annotated
+from urllib.parse import unquote
 
 from pydantic import Field, ValidationError
 from starlette.requests import Request
@@ -54,7 +55,7 @@ def binary_routes(server: Services) -> list[Route]:
             named = {"idempotency-key": request.headers.get("idempotency-key"), "seq": request.query_params.get("seq")}
             order, batch = validated(_Order, named), wire.read_msgpack(schema, await request.body())
             caller = request.state.principal
-            adapter_id = await server.adapters.identify(caller, request.path_params["adapter_id"])
+            adapter_id = await server.adapters.identify(caller, unquote(request.path_params["adapter_id"]))
             accepted = await server.training.run(caller, adapter_id, batch, Identity(order.key, order.seq))
             return wire.receipt_response(accepted)
 

@@ -1,6 +1,7 @@
 """/v1/checkpoints."""
 
 from typing import Annotated
+from urllib.parse import unquote
 
 from fastapi import APIRouter, Header, Response
 from fastapi.responses import StreamingResponse
@@ -28,12 +29,12 @@ def list_checkpoints(
 
 @router.get("/{checkpoint_id}")
 def get_checkpoint(checkpoint_id: str, caller: Caller, server: Server) -> CheckpointInfo:
-    return server.checkpoints.get(caller, checkpoint_id)
+    return server.checkpoints.get(caller, unquote(checkpoint_id))
 
 
 @router.delete("/{checkpoint_id}")
 def delete_checkpoint(checkpoint_id: str, caller: Caller, server: Server) -> CheckpointInfo:
-    return server.checkpoints.delete(caller, checkpoint_id)
+    return server.checkpoints.delete(caller, unquote(checkpoint_id))
 
 
 @router.get("/{checkpoint_id}/files/{path:path}", response_class=StreamingResponse)
@@ -41,4 +42,4 @@ def download_checkpoint_file(
     checkpoint_id: str, path: str, caller: Caller, server: Server, span: Annotated[str, Header(alias="Range")] = ""
 ) -> Response:
     """One of the checkpoint's `files`. One byte range may be asked for."""
-    return object_response(server.checkpoints.store_with(caller, checkpoint_id, path), path, span)
+    return object_response(server.checkpoints.store_with(caller, unquote(checkpoint_id), path), path, span)

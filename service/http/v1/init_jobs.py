@@ -2,12 +2,13 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Header, Response
+from fastapi import APIRouter, Header, Request, Response
 from fastapi.responses import PlainTextResponse, StreamingResponse
 
 from pissa_serve.clients.schemas.init import InitEstimate, InitRequest
 from pissa_serve.clients.schemas.jobs import JobInfo, JobPage, JobStatus
 from pissa_serve.clients.schemas.manifest import MANIFEST_NAME, Manifest
+from pissa_serve.service.http.addresses import proxy_prefix
 from pissa_serve.service.http.context import Caller, IdempotencyKey, Limit, Server
 from pissa_serve.service.http.downloads import object_response
 
@@ -19,12 +20,13 @@ def submit_init_job(
     request: InitRequest,
     caller: Caller,
     server: Server,
+    http_request: Request,
     response: Response,
     idempotency_key: IdempotencyKey = None,
 ) -> JobInfo:
     """Check a job and queue it. A repeat with the same Idempotency-Key gives the first job."""
     job = server.init_jobs.submit(caller, request, idempotency_key)
-    response.headers["Location"] = f"/v1/init-jobs/{job.id}"
+    response.headers["Location"] = f"{proxy_prefix(http_request.scope)}/v1/init-jobs/{job.id}"
     return job
 
 

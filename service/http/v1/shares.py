@@ -1,5 +1,7 @@
 """/v1/shares."""
 
+from urllib.parse import unquote
+
 from fastapi import APIRouter
 
 from pissa_serve.clients.schemas.base import Page
@@ -18,9 +20,9 @@ def list_shares(caller: Caller, server: Server, limit: Limit = 50, after: str | 
 @router.put("/{record}/{reader}")
 def share(record: str, reader: Reader, caller: Caller, server: Server) -> ShareInfo:
     """Let a tenant, or with * all, read a checkpoint or a finished init job."""
-    return server.shares.grant(caller, record, reader)
+    return server.shares.grant(caller, unquote(record), reader)
 
 
 @router.delete("/{record}/{reader}", status_code=204)
 def unshare(record: str, reader: Reader, caller: Caller, server: Server) -> None:
-    server.shares.withdraw(caller, record, reader)
+    server.shares.withdraw(caller, unquote(record), reader)

@@ -1,6 +1,7 @@
 """The console and the SDK behind a TLS proxy with a path prefix, on jobs that write to S3."""
 
 from statistics import fmean
+from urllib.parse import quote
 
 import pytest
 import torch
@@ -66,6 +67,15 @@ def test_a_job_is_submitted_once_shows_its_own_results_and_then_that_they_are_go
         assert second.manifest().settings.rank == QUICK["rank"]
         first.delete()
         second.delete()
+
+        adapter = client.create_adapter(tiny_model("llama"), rank=2, name=f"{first.id}/a?b#c 100%")
+        name, saved = adapter.info().name, adapter.save("x/y").result()
+        page.goto(f"{proxy.url}/#/adapters/{quote(name, safe='')}")
+        expect(page.get_by_role("link", name="x/y")).to_be_visible()
+        page.goto(f"{proxy.url}/#/checkpoints/{quote(name, safe='')}@x/y")
+        expect(page.get_by_text(saved.id)).to_be_visible()
+        client.delete_checkpoint(f"{name}@x/y")
+        client.adapter(name).delete()
 
 
 def check_the_shares(page, weights):

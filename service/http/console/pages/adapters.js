@@ -26,19 +26,19 @@ export function adaptersPage({ after }) {
   return stack(h("h1", {}, "Adapters"), card(null, live(() => get("adapters", { after }), draw)));
 }
 
-export function adapterPage(id) {
+export function adapterPage(reference) {
   const read = historyReader();
   const draw = (adapter) => [
     h(
       "div",
       { class: "row spread" },
-      row(h("h1", {}, adapter.name ?? id), badge(adapter.status)),
-      h("a", { href: address("curves", { adapters: id }) }, "Compare its curves"),
+      row(h("h1", {}, adapter.name ?? adapter.id), badge(adapter.status)),
+      h("a", { href: address("curves", { adapters: adapter.id }) }, "Compare its curves"),
     ),
-    card(null, facts({ Adapter: id, ...values(adapter, { ...DETAILS, ...PRESENCE }), ...notable(adapter) }), facts(adapter.metadata)),
+    card(null, facts({ Adapter: adapter.id, ...values(adapter, { ...DETAILS, ...PRESENCE }), ...notable(adapter) }), facts(adapter.metadata)),
     columns(Object.keys(MEASURES).map((measure) => curve(measure, adapter.steps))),
   ];
-  return stack(live(() => read(id), draw), card("Checkpoints", checkpointList({ adapter: id })));
+  return stack(live(() => read(reference), draw), card("Checkpoints", checkpointList({ adapter: reference })));
 }
 
 function notable({ left_out, settings }) {

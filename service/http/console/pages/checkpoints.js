@@ -31,15 +31,15 @@ export function checkpointsPage(query) {
   return stack(h("h1", {}, title), card(null, checkpointList(query, ORIGIN)));
 }
 
-export function checkpointPage(id) {
+export function checkpointPage(reference) {
   const draw = (saved) => [
-    h("h1", {}, saved.name ?? id),
+    h("h1", {}, saved.name ?? saved.id),
     card(
       null,
-      facts({ Checkpoint: id, Model: saved.model, ...values(saved, ORIGIN), Rank: saved.settings.rank, ...values(saved, DETAILS) }),
+      facts({ Checkpoint: saved.id, Model: saved.model, ...values(saved, ORIGIN), Rank: saved.settings.rank, ...values(saved, DETAILS) }),
       facts(saved.metadata),
     ),
-    card("Files", files(`checkpoints/${id}`, saved.files)),
+    card("Files", files(`checkpoints/${saved.id}`, saved.files)),
   ];
-  return live(() => get(`checkpoints/${id}`), draw, () => true);
+  return live(() => get(`checkpoints/${encodeURIComponent(reference)}`), draw, () => true);
 }

@@ -27,7 +27,7 @@ export function jobsPage({ after }) {
 }
 
 export function jobPage(id) {
-  const [path, outcome] = [`init-jobs/${id}`, stack()];
+  const [path, outcome] = [`init-jobs/${encodeURIComponent(id)}`, stack()];
   const cancel = () => post(`${path}/cancel`).then(content.refresh);
   // A job that another tenant has shared comes without its log.
   const load = async () => ({ job: await get(path), log: await text(`${path}/logs`).catch(nullIfMissing) });

@@ -37,8 +37,7 @@ def download_urls(row: Named, request: Request, caller: Caller, server: Server) 
             raise TooManyRequestsError(f"{tenant} may have {MAX_LINKS:,} download URLs that have not expired.")
         for path, token in tokens.items():
             session.add(LinkRow(id=_digest(token), tenant=tenant, checkpoint=row.id, path=path, expires=expires))
-    behind_tls = request.headers.get("x-forwarded-proto", "").lower().startswith("https")
-    base = str(request.base_url.replace(scheme="https") if behind_tls else request.base_url).rstrip("/")
+    base = str(request.base_url).rstrip("/")
     suffix = encryption.SUFFIX if RECIPIENTS_LABEL in row.labels else ""
     return {"urls": {path + suffix: base + LINKS + token for path, token in tokens.items()}, "expires": expires}
 
