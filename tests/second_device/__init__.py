@@ -1,4 +1,4 @@
-"""A pretended H100, on which rank code takes its GPU branches without a GPU and without the CPU shim.
+"""A simulated H100, on which rank code takes its GPU branches without a GPU and without the CPU shim.
 
     def work():
         x = torch.ones(3, device="cuda")

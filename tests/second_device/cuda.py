@@ -1,4 +1,4 @@
-"""What `torch.cuda` answers on the pretended card."""
+"""What `torch.cuda` answers on the simulated card."""
 
 from contextlib import ExitStack, nullcontext
 from types import SimpleNamespace

@@ -1,4 +1,4 @@
-"""Which tensors lie on the pretended card, and how full it is."""
+"""Which tensors lie on the simulated card, and how full it is."""
 
 import weakref
 from dataclasses import dataclass

@@ -152,7 +152,7 @@ def next_turn(pool):
     return prompt, counted(pool, work("", prompt, max_tokens=2))[0][0]
 
 
-def test_on_a_pretended_card(tmp_path):
+def test_on_a_simulated_card(tmp_path):
     folder = tiny_model("llama", num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1)
     turn = run_pool(folder, tmp_path, next_turn, run=run_on_second_device, cache_tokens=128, micro_batch_tokens=16)
     assert turn[1].cached_tokens == 21

@@ -124,7 +124,7 @@ def beside_the_card():
 
 
 def open_pool_on_any_device(folder, scratch, **settings):
-    """The pretended card knows neither the meta device nor transformers' threads, so the model is built beside it."""
+    """The simulated card knows neither the meta device nor transformers' threads, so the model is built beside it."""
     from pissa_serve.actors.models.transformers import loading, stage
 
     def load_then_move(config, weights, dtype, device):

@@ -1,4 +1,4 @@
-"""The trainer's GPU branches, on a pretended card and without the CPU shim, against the same work on a CPU."""
+"""The trainer's GPU branches, on a simulated card and without the CPU shim, against the same work on a CPU."""
 
 import pytest
 import torch

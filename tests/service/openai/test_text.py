@@ -118,7 +118,7 @@ def result_of(*samples, reason="length"):
 
 
 def test_a_sample_that_takes_another_way_after_a_crash_goes_on_from_what_was_sent():
-    """Rounding can do that, but not on demand: here the pool is pretended."""
+    """Rounding can do that, but not on demand: here the pool is simulated."""
     under_way = result_of([1, 2], [3, 4])
     under_way = under_way.model_copy(
         update={"samples": [s.model_copy(update={"stop_reason": None}) for s in under_way.samples]}

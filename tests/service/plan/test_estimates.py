@@ -1,4 +1,4 @@
-"""A plan's figures, beside what ranks hold and choose on a pretended card."""
+"""A plan's figures, beside what ranks hold and choose on a simulated card."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""What the planner promises tenants, each shown on a pretended pool."""
+"""What the planner promises tenants, each shown on a simulated pool."""
 
 from collections import Counter
 

@@ -1,1 +1,1 @@
-"""A pool's planner between a pretended log, store and ranks, on a clock of its own."""
+"""A pool's planner between a simulated log, store and ranks, on a clock of its own."""

@@ -1,4 +1,4 @@
-"""The pretended records: what survives a crash."""
+"""The simulated records: what survives a crash."""
 
 import itertools
 from array import array

@@ -1,4 +1,4 @@
-"""The pretended ranks. An adapter's weights are a checksum of every step that it has taken."""
+"""The simulated ranks. An adapter's weights are a checksum of every step that it has taken."""
 
 import zlib
 from array import array

@@ -1,4 +1,4 @@
-"""What a tenant can send to a pretended pool, and what it must get back."""
+"""What a tenant can send to a simulated pool, and what it must get back."""
 
 from pissa_serve.clients.errors import InvalidRequestError, PissaError
 from pissa_serve.clients.schemas.checkpoints import SaveRequest

@@ -1,4 +1,4 @@
-"""Carries out the planner's calls on the pretended parts, as the engine and its runner do on the real ones."""
+"""Carries out the planner's calls on the simulated parts, as the engine and its runner do on the real ones."""
 
 import heapq
 import itertools
@@ -27,7 +27,7 @@ class World:
     def __init__(self, capacity=SMALL, on_device=1000, on_host=0, delay=lambda name: 0.02, **settings):
         self.now, self.delay, self.store, self.paused = 0.0, delay, {}, set()
         self.log, self.crashes, self.crash_next = Log(lambda: self.now), [], False
-        self._shape = PoolRequest(model="pretended", **settings), capacity, on_device, on_host
+        self._shape = PoolRequest(model="simulated", **settings), capacity, on_device, on_host
         self.store_fails = lambda: False
         self.begun = {}
         """What each write was to hold, whether or not it reached the store."""
