@@ -14,6 +14,7 @@ from contextlib import closing, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 from pissa_serve.actors.distributed.refusals import StorageRefusedError
+from pissa_serve.actors.storage.s3_client import ATTEMPTS, shared_client
 from pissa_serve.actors.storage.store import Bytes, ObjectInfo, ObjectStore, checked_key
 from pissa_serve.clients.errors import InvalidRequestError, NotFoundError, PissaError, StorageError
 
@@ -24,7 +25,6 @@ PART_BYTES = 16 * 2**20
 """Parts are equal, as some stores demand. With S3's 10,000 parts, an object can have 156 GiB."""
 PARTS_IN_FLIGHT = 2
 UPLOAD_BUFFER_BYTES = (PARTS_IN_FLIGHT + 1) * PART_BYTES
-ATTEMPTS = 5
 RACE_PAUSE_SECONDS = 0.5
 _READ_BYTES = 2**18
 
@@ -76,18 +76,7 @@ class S3Store(ObjectStore):
 
     @functools.cached_property
     def _client(self) -> "S3Client":
-        import boto3
-        from botocore.config import Config
-
-        config = Config(
-            connect_timeout=min(self._timeout, 5.0),
-            read_timeout=self._timeout,
-            retries={"mode": "standard", "total_max_attempts": int(os.environ.get("AWS_MAX_ATTEMPTS", ATTEMPTS))},
-            # Several compatible stores reject boto3's default checksums, or store them as data.
-            request_checksum_calculation="when_required",
-            response_checksum_validation="when_required",
-        )
-        return boto3.Session().client("s3", config=config)
+        return shared_client(self._timeout)
 
     def at(self, prefix: str) -> "S3Store":
         child = copy.copy(self)

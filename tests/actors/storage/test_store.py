@@ -5,13 +5,16 @@ import pickle
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
+import boto3
 import pytest
 
+from pissa_serve.actors.storage import s3_client as clients
 from pissa_serve.actors.storage.s3_store import PART_BYTES, S3Store
 from pissa_serve.actors.storage.store import open_store
 from pissa_serve.clients.errors import InvalidRequestError, NotFoundError, StorageError, TooLargeError
-from tests.s3 import unfinished_uploads
+from tests.s3 import ACCESS_KEY, SECRET_KEY, unfinished_uploads
 
 LARGE = random.Random(0).randbytes(2**20 + 7) * 17
 
@@ -95,6 +98,26 @@ def test_the_write_check_leaves_no_trace_and_names_the_cause(tmp_path, s3_bucket
     with pytest.raises(StorageError, match="SignatureDoesNotMatch") as caught:
         open_store(s3_bucket).check_writable()
     assert "a wrong secret" not in str(caught.value)
+
+
+def test_stores_share_a_client_and_take_up_new_keys_within_a_minute(s3_bucket, tmp_path, monkeypatch):
+    def write_keys(secret):
+        keys.write_text(f"[default]\naws_access_key_id = {ACCESS_KEY}\naws_secret_access_key = {secret}\n")
+
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(keys := tmp_path / "credentials"))
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    monkeypatch.setattr(clients, "time", clock := mock.Mock())
+    monkeypatch.setattr(boto3, "Session", sessions := mock.Mock(wraps=boto3.Session))
+    write_keys("withdrawn")
+    clock.monotonic.return_value = 0
+    with pytest.raises(StorageError, match="SignatureDoesNotMatch"):
+        open_store(s3_bucket).check_writable()
+    write_keys(SECRET_KEY)
+    clock.monotonic.return_value = 60
+    for number in range(20):
+        assert open_store(f"{s3_bucket}/{number}").put_if_absent("a", b"1")
+    assert sessions.call_count == 2
 
 
 def test_a_killed_writers_upload_is_discarded(s3_bucket, s3_client):
