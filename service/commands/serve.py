@@ -1,5 +1,6 @@
 """`pissa serve`. It joins the command line through an entry point, so it imports nothing heavy until it runs."""
 
+import gc
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -45,6 +46,7 @@ def serve(
 ) -> None:
     """Run the REST service until Ctrl-C."""
     require_server_extra("pissa serve")
+    gc.set_threshold(50_000)  # at the default, searching the imports for garbage delays the start by a second
     from pissa_serve.clients.schemas.pools import PoolRequest
     from pissa_serve.clients.schemas.problems import validated
     from pissa_serve.service.base.settings import load_settings
