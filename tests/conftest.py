@@ -1,5 +1,6 @@
 """Keeps all test traffic on loopback, and registers the shared fixtures."""
 
+import gc
 import os
 from importlib.util import find_spec
 
@@ -14,6 +15,7 @@ os.environ.update(
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
     HF_HUB_DISABLE_TELEMETRY="1",
     OMP_WAIT_POLICY="PASSIVE",  # threads that spin would hold up the other tests' processes
+    OPENBLAS_NUM_THREADS="1",  # and numpy's spin in every process that imports it
     PYTORCH_NVML_BASED_CUDA_CHECK="1",  # asking for a GPU must not start CUDA in the ranks' fork server
     HF_HUB_DISABLE_PROGRESS_BARS="1",
     # PEFT imports bitsandbytes, which on some CPUs would fetch this kernel from the Hub and run it.
@@ -22,6 +24,7 @@ os.environ.update(
     TINKER_TELEMETRY="0",
 )
 os.environ.pop("RAY_ADDRESS", None)
+gc.set_threshold(50_000)  # at the default, searching the imported libraries for garbage takes a tenth of the time
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")

@@ -1,5 +1,7 @@
 """What the test ranks' fork server imports once."""
 
+import gc
+
 import pytest  # noqa: F401
 import torch
 import torch._dynamo
@@ -10,3 +12,5 @@ if not torch.cuda.device_count():
     import peft  # noqa: F401
 
     import pissa_serve.actors.training.trainer  # noqa: F401
+
+gc.freeze()  # or each rank would search all this for garbage, and so copy its pages

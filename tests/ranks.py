@@ -3,6 +3,7 @@
 Ranks are forked from one server process that has done the slow imports, so a group starts in a fraction of a second.
 """
 
+import io
 import multiprocessing
 import os
 import pickle
@@ -54,6 +55,21 @@ def _outcome(folder, rank):
     raise pickle.loads(errors[0].read_bytes()) if errors else AssertionError(f"rank {rank} died")
 
 
+class _QuickPickler(pickle.Pickler):
+    """A state has thousands of small tensors, and torch would pickle each as a file of its own."""
+
+    def reducer_override(self, value):
+        plain = type(value) is torch.Tensor and value.is_cpu and not value.requires_grad
+        if plain and value.dtype == torch.float32:
+            return torch.from_numpy, (value.numpy(),)
+        return NotImplemented
+
+
+def _pickled(value):
+    _QuickPickler(buffer := io.BytesIO()).dump(value)
+    return buffer.getvalue()
+
+
 def _rank_main(rank, count, folder):
     torch.set_num_threads(1)
     try:
@@ -65,7 +81,7 @@ def _rank_main(rank, count, folder):
             backend, init_method=f"file://{folder}/store", rank=rank, world_size=count, timeout=timedelta(minutes=5)
         )
         function, args, kwargs = pickle.loads((folder / "call").read_bytes())
-        name, outcome = f"result-{rank}", pickle.dumps(function(*args, **kwargs))
+        name, outcome = f"result-{rank}", _pickled(function(*args, **kwargs))
         dist.barrier()
     except BaseException as error:
         error.add_note(f"On rank {rank}:\n{traceback.format_exc()}")

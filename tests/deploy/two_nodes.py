@@ -16,6 +16,7 @@ from tests.actors.training.oracle import ModelOracle
 from tests.actors.training.pool import ADAM, assert_near, batch, read_state
 from tests.deploy.nodes import HEAD, PROGRAMS, node_environment, start_head, start_worker
 from tests.fixtures.record import copy
+from tests.pissa_server import PLAIN_HTTP
 from tests.postgres import database_url, postgresql_stopped
 from tests.ray_cluster import eventually
 from tests.tiny_models import tiny_model
@@ -25,7 +26,7 @@ KEY = "tml-two-nodes"
 
 def answers(url):
     with suppress(httpx.TransportError):
-        return httpx.get(url, trust_env=False).is_success
+        return httpx.get(url, **PLAIN_HTTP).is_success
 
 
 def deploy(env, **args):

@@ -1,5 +1,6 @@
 """Turns a rank process into one with a card. The fork server imports this once; no other process may."""
 
+import gc
 import importlib
 import threading
 
@@ -18,6 +19,7 @@ from tests.second_device.operations import DeviceOperations, python_call
 
 with pretend_cuda():
     importlib.import_module("pissa_serve.actors.training.trainer")
+gc.freeze()  # as in the usual ranks' server
 
 
 def plug_in():

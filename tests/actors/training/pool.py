@@ -77,7 +77,8 @@ def _each_main(plans, scratch, script, args):
 def _main(source, architecture, settings, scratch, script, args):
     from pissa_serve.actors.training.trainer import Trainer
 
-    return script(Pool(Trainer(source, architecture, settings), scratch), *args)
+    result = script(Pool(Trainer(source, architecture, settings), scratch), *args)
+    return result if dist.get_rank() == 0 else None
 
 
 @dataclass
