@@ -73,13 +73,13 @@ def write_failed(pool: Pool, write: Write, error: PissaError, now: float) -> Non
     if save is None or write.is_snapshot:
         _snapshot_failed(pool, write.queue, write.request, error, now)
         return
+    if is_passing(save, error) and not save.cancelled:
+        _put_back(pool, write.queue, save)  # a sampler's copy stays, so that in-flight samples go on meanwhile
+        postpone(save, error, now)
+        return
     if checkpoint_id(save.id) not in samplers_in(pool.samplings.running.values()):
         discard(pool, checkpoint_id(save.id))
-    if is_passing(save, error) and not save.cancelled:
-        _put_back(pool, write.queue, save)
-        postpone(save, error, now)
-    else:
-        pool.endings.append(Ending(save, error))
+    pool.endings.append(Ending(save, error))
 
 
 def remove_write(pool: Pool, write: Write) -> None:

@@ -182,6 +182,25 @@ def test_a_store_that_refuses_writes_holds_up_a_save_until_it_is_cancelled(victi
     assert state(adapter)["step"] == 4
 
 
+def test_an_in_flight_sampler_needs_no_store_and_keeps_its_weights_through_a_crash(victim, client):
+    def drawn(sampler):
+        return sampler.sample([1, 2, 3], max_tokens=6, seed=0, ignore_eos=True).result(120).samples
+
+    adapter, twin = (client.create_adapter(tiny_model("llama"), rank=4) for _ in range(2))
+    obstacle = victim.server.data_dir / "store" / "tenants" / adapter.info().tenant
+    obstacle.parent.mkdir(parents=True, exist_ok=True)
+    obstacle.touch()
+    train(adapter, batch(0))
+    before = drawn(sampler := adapter.sampler(in_flight=True))
+    later = adapter.train_step(batch(1), **dict(ADAM))
+    for process in victim.server.processes("ray::RankActor") + victim.server.processes("ray::Coordinator"):
+        process.kill()
+    obstacle.unlink()
+    assert later.result().step == 2
+    train(twin, batch(0))
+    assert drawn(sampler) == before == drawn(twin.sampler()) != drawn(adapter.sampler())
+
+
 def test_requests_outlast_a_store_that_is_unmounted_and_a_checkpoint_that_is_deleted(victim, client):
     adapter, store = client.create_adapter(tiny_model("llama"), rank=4), victim.server.data_dir / "store"
     train(adapter, batch(0))
