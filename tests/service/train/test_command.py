@@ -127,6 +127,16 @@ def test_preferences_train_as_dpo_does_and_a_kept_adapter_starts_another_run(tmp
     assert further["evaluations"]["0"] == pytest.approx(expected[3], abs=1e-3)
 
 
+def test_an_init_job_starts_a_run_as_the_pools_own_decomposition_does(tmp_path, data, server):
+    job = server.admin.submit_init(tiny_chat_model(), rank=4, ranks=1, verify=False)
+    job.wait(120)
+    command, admin = ("chat", data, "--epochs", 3, "--lr", 0.01), {"server": server, "key": server.key}
+    train(*command, "--init", job.id, "-o", tmp_path / "job", **admin)
+    train(*command, "--init", "pissa", "--rank", 4, "-o", tmp_path / "pool", **admin)
+    losses = logged(tmp_path / "job", "loss")
+    assert losses == pytest.approx(logged(tmp_path / "pool", "loss"), abs=1e-3) and losses["3"] < losses["1"] - 0.1
+
+
 def test_a_merged_model_and_its_adapter_stop_where_the_template_ends_a_turn(tmp_path, tenant):
     tokenizer = AutoTokenizer.from_pretrained(tiny_chat_model())
     tokenizer.chat_template = "{% for message in messages %}{{ message.content }}<|endoftext|>{% endfor %}"
