@@ -19,6 +19,7 @@ from tests.second_device.operations import DeviceOperations, python_call
 
 with pretend_cuda():
     importlib.import_module("pissa_serve.actors.training.trainer")
+    importlib.import_module("megatron.core.models.gpt.experimental_attention_variant_module_specs")
 gc.freeze()  # as in the usual ranks' server
 
 
