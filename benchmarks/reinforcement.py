@@ -28,7 +28,7 @@ from pissa_serve.clients import Adapter
 
 RANK, KL_WEIGHT, LAST_STEPS = 16, 0.04, 5
 SAMPLING = {"num_samples": 8, "max_tokens": 4}
-RATES = ("4e-5", "2e-4")
+RATES = ("2e-4", "1e-3")
 
 
 @dataclass(frozen=True)
@@ -79,6 +79,8 @@ def plot(runs: Runs, path: Path) -> None:
             panel.locator_params("x", integer=True)
             panel.grid(alpha=0.3)
         panels[0].set_ylabel(measure)
+    figure.axes[-1].set_yscale("symlog")  # one rare token can make a step's KL hundreds of times the usual
+    figure.axes[-1].set_ylim(bottom=0)
     figure.axes[0].legend()
     figure.savefig(path, dpi=100)
 
@@ -86,7 +88,7 @@ def plot(runs: Runs, path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=SMOLLM2)
-    parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--steps", type=int, default=24)
     parser.add_argument("--plot", type=Path)
     options = parser.parse_args()
     runs, rows = run(options.model, options.steps), []
