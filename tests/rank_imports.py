@@ -7,6 +7,8 @@ import pytest  # noqa: F401
 import torch
 import torch._dynamo
 
+from tests.ranks import LATE_MEGATRON_MODULE
+
 # A process that has started CUDA cannot be forked. megatron-core 0.21 starts it on import, and the optional GPU
 # libraries that PEFT and transformers look for may.
 if not torch.cuda.device_count():
@@ -14,7 +16,6 @@ if not torch.cuda.device_count():
 
     import pissa_serve.actors.training.trainer  # noqa: F401
 
-    # megatron-core 0.21 imports this as each rank builds its model, which takes three times as long as most tests.
-    importlib.import_module("megatron.core.models.gpt.experimental_attention_variant_module_specs")
+    importlib.import_module(LATE_MEGATRON_MODULE)
 
 gc.freeze()  # or each rank would search all this for garbage, and so copy its pages

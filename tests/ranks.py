@@ -17,6 +17,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+LATE_MEGATRON_MODULE = "megatron.core.models.gpt.experimental_attention_variant_module_specs"
+"""For fork servers to import. megatron-core 0.21 does so as each rank builds its model, which outlasts most tests."""
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["tests.rank_imports"])
 

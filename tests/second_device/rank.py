@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import _disable_current_modes
 from triton.runtime.interpreter import InterpretedFunction
 
+from tests.ranks import LATE_MEGATRON_MODULE
 from tests.second_device.calls import DeviceCalls, Generator
 from tests.second_device.counting import record_launch
 from tests.second_device.cuda import pretend_cuda
@@ -19,7 +20,7 @@ from tests.second_device.operations import DeviceOperations, python_call
 
 with pretend_cuda():
     importlib.import_module("pissa_serve.actors.training.trainer")
-    importlib.import_module("megatron.core.models.gpt.experimental_attention_variant_module_specs")
+    importlib.import_module(LATE_MEGATRON_MODULE)
 gc.freeze()  # as in the usual ranks' server
 
 
